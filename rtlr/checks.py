@@ -1,0 +1,50 @@
+"""Argument checks that every part of the package words the same way."""
+
+import difflib
+import numbers
+from collections.abc import Iterable
+from typing import Any
+
+
+def unknown(what: str, name: object, known: Iterable[object]) -> str:
+    """The message for a name that is not among `known`, with the nearest one that is."""
+    names = {str(option).lower(): str(option) for option in known}
+    nearest = difflib.get_close_matches(str(name).lower(), names, n=1, cutoff=0.5)
+    hint = f" Did you mean {names[nearest[0]]!r}?" if nearest else ""
+    options = f" Expected one of: {', '.join(names.values())}." if 0 < len(names) <= 24 else ""
+    return f"unknown {what} {name!r}.{hint}{options}"
+
+
+def check_choice(what: str, name: object, known: Iterable[object]) -> None:
+    known = list(known)
+    if name not in known:
+        raise ValueError(unknown(what, name, known))
+
+
+def is_whole(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def check_count(name: str, value: Any, *, minimum: int = 1, optional: bool = False) -> None:
+    if value is None and optional:
+        return
+    if not is_whole(value) or value < minimum:
+        raise ValueError(f"{name}: expected a whole number of at least {minimum}, got {value!r}")
+
+
+def check_between(name: str, value: Any, low: float, high: float, ends: str = "[]") -> None:
+    """Check a real number against an interval whose `ends` are written as in maths: "(]"."""
+    inside = (
+        isinstance(value, numbers.Real)
+        and not isinstance(value, bool)
+        and (float(value) >= low if ends[0] == "[" else float(value) > low)
+        and (float(value) <= high if ends[1] == "]" else float(value) < high)
+    )
+    if not inside:
+        raise ValueError(
+            f"{name}: expected a number in {ends[0]}{low}, {high}{ends[1]}, got {value!r}"
+        )
+
+
+def check_positive(name: str, value: Any) -> None:
+    check_between(name, value, 0, float("inf"), "()")

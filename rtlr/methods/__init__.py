@@ -1,0 +1,1 @@
+"""Gradient methods: the tape that they share, then one method to a file."""

@@ -1,0 +1,44 @@
+"""Refuses work that cannot fit, before any of it is allocated."""
+
+from pathlib import Path
+
+import jax
+import psutil
+from jaxtyping import PyTree
+
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+class TooLargeError(ValueError, MemoryError):
+    """The settings ask for more memory than the device has."""
+
+
+def bytes_of(tree: PyTree) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def device_memory() -> int:
+    device = jax.config.jax_default_device
+    if not isinstance(device, jax.Device):
+        device = jax.local_devices(backend=device)[0]
+    if limit := (device.memory_stats() or {}).get("bytes_limit"):
+        return limit
+    total = psutil.virtual_memory().total
+    contained = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else ""
+    return min(total, int(contained)) if contained.isdigit() else total
+
+
+def in_units(count: float, unit: str = "B") -> str:
+    for prefix in ("", "k", "M", "G", "T", "P"):
+        if count < 999.5 or prefix == "P":
+            break
+        count /= 1000
+    return f"{count:.3g} {prefix}{unit}".strip()
+
+
+def check_fits(what: str, needed: int, instead: str) -> None:
+    if needed > (available := device_memory()):
+        raise TooLargeError(
+            f"{what} would need {needed:,} bytes ({in_units(needed)}) of memory, and the device "
+            f"has {in_units(available)}. {instead}"
+        )

@@ -1,0 +1,146 @@
+"""The matrix P = d(state)/d(parameters), stored only where the graph lets it be nonzero.
+
+P has one array for each block of parameters that can reach the state, with a row for each
+state value that it reaches. A readout has none, and a stack is block triangular.
+"""
+
+from functools import lru_cache
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from rtlr.methods.blocks import Block, MatrixBlock, blocks_of
+from rtlr.methods.pull_back import Errors
+from rtlr.network.forward import Record, full_precision
+from rtlr.network.graph import Graph
+from rtlr.trees import select
+
+
+def _take(array: Array, pieces: list[slice], axis: int) -> Array:
+    index = (slice(None),) * (axis % array.ndim)
+    return jnp.concatenate([array[(*index, piece)] for piece in pieces], axis)
+
+
+def _unless_zero(factor: Array, product: Array) -> Array:
+    """After a reset the factor is zero, and must clear even p-values that have overflowed."""
+    matters = (factor != 0).reshape(len(factor), -1).any(axis=1)
+    return select(matters, product, jnp.zeros_like(product))
+
+
+class Columns:
+    """The columns of P for one block: an array of (streams, rows, block size).
+
+    Args:
+        reached: the pieces of the state that are its rows.
+        seeds: where those rows are among the seeds of a fold.
+    """
+
+    def __init__(self, block: Block, reached: list[slice], seeds: list[slice]) -> None:
+        self.block, self.reached, self.seeds = block, reached, seeds
+        self.rows = sum(piece.stop - piece.start for piece in seeds)
+
+    def times(self, v: Float[Array, "streams state"], p: Array) -> Float[Array, "streams size"]:
+        """v @ P for each stream."""
+        v = _take(v, self.reached, -1)
+        with full_precision():
+            return _unless_zero(v, jnp.einsum("bs,bsn->bn", v, p))
+
+    def fold(self, p: Array, records: Record, walked: Errors, coupled: bool) -> Array:
+        """P = A @ P + (U contracted with the inputs), from one walk for each seed.
+
+        Where streams are coupled, `walked` has a second axis, for the stream of the seed.
+        """
+        a = _take(_take(walked.values, self.seeds, 0), self.reached, -1)
+        with full_precision():
+            return self._carried(a, p, coupled) + self._added(records, walked, coupled)
+
+    def _carried(self, a: Array, p: Array, coupled: bool) -> Array:
+        a = jnp.swapaxes(a, 0, 1)
+        if coupled:
+            return jnp.einsum("crbs,bsn->crn", a, _unless_zero(jnp.moveaxis(a, 2, 0), p))
+        return _unless_zero(a, a @ p)
+
+    def _added(self, records: Record, walked: Errors, coupled: bool) -> Array:
+        block = self.block
+        if not isinstance(block, MatrixBlock):
+            return jnp.swapaxes(_take(walked.direct[block.layer], self.seeds, 0), 0, 1)
+        u = _take(block.errors(walked.probed), self.seeds, 0)
+        equation = "tbpi,rctbpu->criu" if coupled else "tbpi,rtbpu->briu"
+        return jnp.einsum(equation, block.inputs(records), u).reshape(-1, self.rows, block.size)
+
+
+class DiagonalColumns(Columns):
+    """For a layer whose units feed only themselves.
+
+    Its state is a few vectors of `units` numbers, and parameter c reaches entry `c % units`
+    of each. So one row stands for a whole vector, and one seed, of all ones, walks it.
+    """
+
+    def __init__(self, block: Block, reached: list[slice], seeds: list[slice], units: int) -> None:
+        super().__init__(block, reached, seeds)
+        self.units = units
+
+    def times(self, v: Array, p: Array) -> Array:
+        return self._mix(_take(v, self.reached, -1)[:, None], p)[:, 0]
+
+    def _carried(self, a: Array, p: Array, coupled: bool) -> Array:
+        return self._mix(jnp.swapaxes(a, 0, 1), p)
+
+    def _mix(self, a: Float[Array, "streams new_rows reached"], p: Array) -> Array:
+        streams, new_rows = a.shape[:2]
+        a = a.reshape(streams, new_rows, self.rows, 1, self.units)
+        p = p.reshape(streams, 1, self.rows, -1, self.units)
+        mixed = sum(jnp.where(a[:, :, s] == 0, 0, a[:, :, s] * p[:, :, s]) for s in range(self.rows))
+        return jnp.reshape(mixed, (streams, new_rows, self.block.size))
+
+
+class Layout:
+    """Which p-values a network has, and the seeds that a fold walks back to update them."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.blocks = [block for block in blocks_of(graph) if graph.state_reached_by(block.layer)]
+        layers = list(dict.fromkeys(block.layer for block in self.blocks))
+        self.diagonal = [n for n in layers if graph.is_diagonal(n) and not graph.state_is_coupled]
+        reached = {r for n in layers if n not in self.diagonal for r in graph.state_reached_by(n)}
+        self.dense = [name for name in graph.names if name in reached]
+        self.dense_rows = graph.state_size(self.dense)
+
+        seeds, start = {}, 0
+        for name in self.dense:
+            seeds[name, False] = slice(start, start := start + graph.state_size([name]))
+        for name in self.diagonal:
+            vectors = graph.state_size([name]) // graph.nodes[name].layer.size
+            seeds[name, True] = slice(start, start := start + vectors)
+        self._seeds, self.seed_count = seeds, start
+        self.columns = [self._columns(block) for block in self.blocks]
+
+    def _columns(self, block: Block) -> Columns:
+        graph, diagonal = self.graph, block.layer in self.diagonal
+        reached = graph.state_reached_by(block.layer)
+        rows = [graph.rows[name] for name in reached]
+        seeds = [self._seeds[name, diagonal] for name in reached]
+        if diagonal:
+            return DiagonalColumns(block, rows, seeds, graph.nodes[block.layer].layer.size)
+        return Columns(block, rows, seeds)
+
+    def shapes(self, streams: int) -> list[tuple[int, int, int]]:
+        return [(streams, columns.rows, columns.block.size) for columns in self.columns]
+
+    def seeds(self, dtype: Any) -> Float[Array, "seeds state"]:
+        """The identity, on the rows that have p-values."""
+        seed_of = np.full((2, self.graph.state.size), -1)
+        for (name, diagonal), seeds in self._seeds.items():
+            share = self.graph.state_size([name]) // (seeds.stop - seeds.start)
+            seed_of[int(diagonal), self.graph.rows[name]] = np.arange(seeds.start, seeds.stop).repeat(
+                share
+            )
+        numbers = jnp.arange(self.seed_count)[:, None]
+        return ((numbers == seed_of[:1]) | (numbers == seed_of[1:])).astype(dtype)
+
+
+@lru_cache(maxsize=64)
+def layout_of(graph: Graph) -> Layout:
+    return Layout(graph)

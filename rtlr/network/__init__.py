@@ -1,0 +1,1 @@
+"""The graph of layers, its parameters and its forward step."""

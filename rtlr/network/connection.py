@@ -1,0 +1,87 @@
+"""Connections between layers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+import numpy as np
+from jaxtyping import Array
+
+from rtlr.checks import check_between, check_choice, check_count
+
+Pair = tuple[str, str]
+Initializer = Callable[..., Array]
+
+
+@dataclass(frozen=True)
+class Dropout:
+    """Drops what a connection reads, in training, and scales the rest by `1 / (1 - rate)`.
+
+    Args:
+        rate: the share that is dropped.
+        hold: keep one mask for a whole sequence, instead of drawing one at each step.
+        shared: use one mask for the whole batch, instead of one for each stream.
+    """
+
+    rate: float
+    _: KW_ONLY
+    hold: bool = False
+    shared: bool = False
+
+    def __post_init__(self) -> None:
+        check_between("dropout rate", self.rate, 0, 1, "[)")
+
+
+@dataclass(frozen=True, eq=False)
+class Connection:
+    """Feeds the output of `source` to the net value of `target`.
+
+    Args:
+        delays: how many steps back to read, one block of weight rows for each. The default
+            is 0 from an earlier layer, and 1 from the layer itself or a later one.
+        kind: "full" (a matrix, or a kernel into a convolution), "elementwise" (unit j feeds
+            only unit j) or "identity" (no weight).
+        init: `init(key, shape, dtype)`, such as any of `jax.nn.initializers`.
+        frozen: whether learning leaves the weight alone.
+        mask: booleans in the weight's shape. Where false, the weight is and stays zero.
+        dropout: a rate, or a `Dropout`.
+    """
+
+    source: str
+    target: str
+    delays: Sequence[int] | int | None = None
+    _: KW_ONLY
+    kind: Literal["full", "elementwise", "identity"] = "full"
+    init: Initializer | None = None
+    frozen: bool = False
+    mask: Any = None
+    dropout: Dropout | float | None = None
+
+    def __post_init__(self) -> None:
+        name = f"connection {self.pair}"
+        check_choice(f"kind of {name}:", self.kind, ("full", "elementwise", "identity"))
+        if self.init is not None and not callable(self.init):
+            raise ValueError(f"{name}: expected init(key, shape, dtype), got {self.init!r}")
+        if self.kind == "identity" and not (self.init is None and self.mask is None):
+            raise ValueError(f"{name}: an identity connection has no weight to init or mask")
+        if self.delays is not None:
+            object.__setattr__(self, "delays", _as_delays(name, self.delays))
+        if self.mask is not None:
+            if not np.isin(self.mask, (0, 1)).all():
+                raise ValueError(f"{name}: expected a mask of booleans, got other values")
+            object.__setattr__(self, "mask", np.array(self.mask, bool))
+        if self.dropout is not None and not isinstance(self.dropout, Dropout):
+            object.__setattr__(self, "dropout", Dropout(self.dropout))
+
+    @property
+    def pair(self) -> Pair:
+        return self.source, self.target
+
+
+def _as_delays(name: str, given: Any) -> tuple[int, ...]:
+    delays = list(given) if np.iterable(given) else [given]
+    for delay in delays:
+        check_count(f"delays of {name}", delay, minimum=0)
+    if not delays or len(set(delays)) < len(delays):
+        raise ValueError(f"delays of {name}: expected one or more, all different, got {given!r}")
+    return tuple(int(delay) for delay in delays)

@@ -1,0 +1,95 @@
+"""Starting values of the parameters and of the state."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray
+
+from rtlr.checks import check_count
+from rtlr.network.connection import Initializer
+from rtlr.network.graph import Graph
+from rtlr.network.params import NetworkState, Params
+from rtlr.network.wiring import Link
+
+
+def initial_params(graph: Graph, key: PRNGKeyArray, dtype: Any) -> Params:
+    if not jnp.issubdtype(dtype, jnp.floating):
+        raise ValueError(f"dtype: expected a float type, got {dtype!r}")
+    if jax.dtypes.canonicalize_dtype(dtype) != jnp.dtype(dtype):
+        raise ValueError('dtype: float64 needs jax.config.update("jax_enable_x64", True) first')
+    weight_key, layer_key = jax.random.split(key_data(key))
+    nodes = graph.nodes
+    params = Params(
+        weights={
+            pair: _initial_weight(link, jax.random.fold_in(weight_key, i), dtype)
+            for i, (pair, link) in enumerate(graph.links.items())
+            if link.weight_shape
+        },
+        biases={
+            name: nodes[name].layer.init_bias(nodes[name].net_shape[-1])
+            for name in graph.params.biases
+        },
+        layers={
+            name: node.layer.init_params(jax.random.fold_in(layer_key, i))
+            for i, (name, node) in enumerate(nodes.items())
+        },
+        statistics={name: nodes[name].layer.init_statistics() for name in graph.params.statistics},
+    )
+    return jax.tree.map(lambda leaf: jnp.array(leaf, dtype), params)
+
+
+def _initial_weight(link: Link, key: Array, dtype: Any) -> Array:
+    init = link.connection.init or _default_initializer(link)
+    try:
+        weight = jnp.asarray(init(key, link.weight_shape, dtype))
+    except ValueError as error:
+        raise ValueError(f"connection {link.pair}: its init failed: {error}") from error
+    if weight.shape != link.weight_shape:
+        raise ValueError(
+            f"connection {link.pair}: expected its init to give shape {link.weight_shape}, "
+            f"got {weight.shape}"
+        )
+    return weight if link.connection.mask is None else jnp.where(link.connection.mask, weight, 0)
+
+
+def _default_initializer(link: Link) -> Initializer:
+    """Loops start with a gain below 1, so that states and p-values start out stable."""
+    initializers, taps = jax.nn.initializers, len(link.delays)
+    if link.connection.kind == "elementwise":
+        return initializers.uniform(0.95 / taps) if link.backward else initializers.ones
+    if not link.backward:
+        return initializers.glorot_uniform()
+    assert link.weight_shape is not None
+    mask = link.connection.mask
+    density = 1.0 if mask is None or not mask.any() else float(mask.mean())
+    fan_in = math.prod(link.weight_shape[:-1]) * density
+    gain = 0.8 if link.recurrent else 0.3
+    # In a narrow loop a single large draw would be the whole gain, so the draws are bounded.
+    bound = min(gain * math.sqrt(3 / (fan_in * taps)), gain / taps)
+    return lambda key, shape, dtype: jax.random.uniform(key, shape, dtype, -bound, bound)
+
+
+def state_at_rest(graph: Graph, params: Params, batch_size: int | None, key: Any) -> NetworkState:
+    check_count("batch_size", batch_size, optional=True)
+    batch = () if batch_size is None else (batch_size,)
+    masks = {
+        link.pair: jnp.full((*batch, *link.read_shape), -1, params.dtype)
+        for link in graph.dropped
+        if link.dropout and link.dropout.hold
+    }
+    return NetworkState(
+        values=jnp.zeros((*batch, graph.state.size), params.dtype),
+        masks=masks,
+        key=key_data(key) if graph.dropped and key is not None else None,
+        statistics=jax.tree.map(jnp.array, params.statistics),
+    )
+
+
+def key_data(key: Any) -> Array:
+    """States hold keys as plain integers, which can be stored."""
+    try:
+        return jnp.array(jax.random.key_data(key))
+    except TypeError:
+        raise ValueError(f"key: expected a key such as jax.random.key(0), got {key!r}") from None

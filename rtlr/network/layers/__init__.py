@@ -1,0 +1,1 @@
+"""Layers, a family to a file."""

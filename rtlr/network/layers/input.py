@@ -1,0 +1,31 @@
+"""The input layer."""
+
+from dataclasses import KW_ONLY, dataclass
+
+from rtlr.checks import check_count
+from rtlr.network.layers.base import as_shape
+from rtlr.trees import Shape
+
+
+@dataclass(frozen=True)
+class Input:
+    """The first layer of every network, whose output is the data.
+
+    Args:
+        size: the number of features, or an image's (height, width, channels).
+        class_ids: take one integer in `range(size)` a step, with no feature axis, and
+            output its one-hot code.
+    """
+
+    size: int | tuple[int, ...]
+    _: KW_ONLY
+    class_ids: bool = False
+
+    def __post_init__(self) -> None:
+        as_shape("Input size", self.size)
+        if self.class_ids:
+            check_count("Input size, with class_ids", self.size)
+
+    @property
+    def shape(self) -> Shape:
+        return as_shape("Input size", self.size)

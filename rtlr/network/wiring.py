@@ -1,0 +1,242 @@
+"""Checks a list of layers and connections, and works out every shape."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import PyTree
+
+from rtlr.checks import unknown
+from rtlr.network.connection import Connection, Dropout, Pair
+from rtlr.network.layers.base import STREAMS, Layer, Now
+from rtlr.network.layers.input import Input
+from rtlr.trees import Shape, shaped
+
+
+@dataclass(frozen=True, eq=False)
+class Link:
+    """A connection, with what depends on its place in the network filled in."""
+
+    connection: Connection
+    delays: tuple[int, ...]
+    backward: bool
+    source_shape: Shape
+    weight_shape: Shape | None
+
+    @property
+    def pair(self) -> Pair:
+        return self.connection.pair
+
+    @property
+    def source(self) -> str:
+        return self.connection.source
+
+    @property
+    def recurrent(self) -> bool:
+        return self.connection.source == self.connection.target
+
+    @property
+    def read_shape(self) -> Shape:
+        return len(self.delays), *self.source_shape
+
+    @property
+    def trainable(self) -> bool:
+        return self.weight_shape is not None and not self.connection.frozen
+
+    @property
+    def dropout(self) -> Dropout | None:
+        dropout = self.connection.dropout
+        return dropout if isinstance(dropout, Dropout) and dropout.rate > 0 else None
+
+    @property
+    def notes(self) -> list[str]:
+        """What sets it apart from a plain connection, in words."""
+        connection = self.connection
+        notes = {
+            connection.kind: connection.kind != "full",
+            "frozen": connection.frozen,
+            "masked": connection.mask is not None,
+            "dropout": self.dropout is not None,
+        }
+        return [note for note, applies in notes.items() if applies]
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """A layer in its place. `params`, `memory` and `statistics` hold shapes only."""
+
+    name: str
+    layer: Layer
+    links: tuple[Link, ...]
+    net_shape: Shape
+    shape: Shape
+    params: PyTree
+    memory: PyTree
+    statistics: PyTree
+    reads_previous: bool
+    apart: frozenset[str]
+    """The sources whose products the step reads on their own."""
+
+
+def check_layers(layers: Any) -> None:
+    if not isinstance(layers, Mapping) or len(layers) < 2:
+        raise ValueError(f"layers: expected a dict of an Input and more layers, got {layers!r}")
+    for position, (name, layer) in enumerate(layers.items()):
+        if not isinstance(name, str):
+            raise ValueError(f"layers: expected names that are strings, got {name!r}")
+        if position == 0 and not isinstance(layer, Input):
+            raise ValueError(f"layer {name!r}: expected the first to be an Input, got {layer!r}")
+        if position > 0 and not isinstance(layer, Layer):
+            raise ValueError(
+                f"layer {name!r}: expected a layer such as Dense (only the first is an Input), "
+                f"got {layer!r}"
+            )
+
+
+def check_connections(names: list[str], given: Iterable[Any]) -> tuple[Connection, ...]:
+    """The connections in the order of evaluation, so that the order given changes nothing."""
+    connections: dict[Pair, Connection] = {}
+    for item in given:
+        is_pair = isinstance(item, tuple | list) and len(item) == 2
+        if not is_pair and not isinstance(item, Connection):
+            raise ValueError(
+                f"connections: expected (source, target) or a Connection, got {item!r}"
+            )
+        connection = Connection(*item) if is_pair else item
+        pair = connection.pair
+        for name in pair:
+            if name not in names:
+                raise ValueError(f"connection {pair}: {unknown('layer', name, names)}")
+        if connection.target == names[0]:
+            raise ValueError(f"connection {pair}: the input {names[0]!r} cannot be a target")
+        if pair in connections:
+            raise ValueError(
+                f"connection {pair} is given twice. To read several steps, give it once with "
+                "delays=(...)."
+            )
+        connections[pair] = connection
+    for name in names[1:]:
+        if not any(target == name != source for source, target in connections):
+            raise ValueError(
+                f"layer {name!r}: nothing feeds it. Expected a connection from another layer."
+            )
+    order = sorted(connections, key=lambda pair: (names.index(pair[1]), names.index(pair[0])))
+    return tuple(connections[pair] for pair in order)
+
+
+def wire(layers: Mapping[str, Any], connections: tuple[Connection, ...]) -> dict[str, Node]:
+    """A node for every layer but the input."""
+    names = list(layers)
+    shapes = {names[0]: layers[names[0]].shape}
+    net_shapes = {}
+    for name in names[1:]:
+        earlier = {
+            c.source: shapes[c.source]
+            for c in connections
+            if c.target == name and c.source in shapes and c.kind == "full"
+        }
+        try:
+            net_shapes[name], shapes[name] = layers[name].shapes(earlier)
+        except ValueError as error:
+            raise ValueError(f"layer {name!r}: {error}") from None
+    nodes = {}
+    for name in names[1:]:
+        links = tuple(
+            _link(c, layers[name], shapes, net_shapes[name], names)
+            for c in connections
+            if c.target == name
+        )
+        nodes[name] = _node(name, layers[name], links, net_shapes[name], shapes[name])
+    return nodes
+
+
+def _link(
+    connection: Connection, layer: Layer, shapes: dict[str, Shape], net: Shape, names: list[str]
+) -> Link:
+    source, target = connection.pair
+    backward = names.index(source) >= names.index(target)
+    delays: Any = connection.delays or (int(backward),)
+    try:
+        if backward and 0 in delays:
+            raise ValueError(
+                f"delay 0 makes a loop with no delay, as {source!r} is not evaluated before "
+                f"{target!r}. Expected delays of 1 or more, got {delays}."
+            )
+        weight_shape = _weight_shape(connection, layer, shapes[source], net, len(delays))
+        if connection.mask is not None and connection.mask.shape != weight_shape:
+            raise ValueError(
+                f"expected a mask of shape {weight_shape}, got {connection.mask.shape}"
+            )
+    except ValueError as error:
+        raise ValueError(f"connection {connection.pair}: {error}") from None
+    return Link(connection, delays, backward, shapes[source], weight_shape)
+
+
+def _weight_shape(
+    connection: Connection, layer: Layer, source: Shape, net: Shape, taps: int
+) -> Shape | None:
+    if connection.kind == "full":
+        return layer.weight_shape(source, net, taps, connection.source == connection.target)
+    if connection.kind == "identity":
+        if source != net and (math.prod(source),) != net:
+            raise ValueError(
+                f"an identity connection needs an output of shape {net} from "
+                f"{connection.source!r}, like the net value of {connection.target!r}, got {source}"
+            )
+        return None
+    expected = (net[-1] // layer.gates,)
+    if len(net) > 1 or source != expected:
+        raise ValueError(
+            f"an elementwise connection needs flat layers of one size, but {connection.target!r} "
+            f"has shape {net[:-1] + expected} and {connection.source!r} has shape {source}"
+        )
+    return (taps * net[0],)
+
+
+def _node(name: str, layer: Layer, links: tuple[Link, ...], net: Shape, shape: Shape) -> Node:
+    """Traces the layer's step, to check it and to see what it reads."""
+    with jax.ensure_compile_time_eval():
+        if any(np.any(np.asarray(leaf)) for leaf in jax.tree.leaves(layer.init_memory())):
+            raise ValueError(f"layer {name!r}: expected zeros from init_memory, got other values")
+    params = _shapes_of(lambda: layer.init_params(jax.random.key(0)), name, "parameters")
+    memory = _shapes_of(layer.init_memory, name, "memory")
+    statistics = _shapes_of(layer.init_statistics, name, "statistics")
+    products = {link.source: shaped(*net) for link in links}
+    read: set[int] = set()
+    for train in (False, True):
+
+        def step(previous: Any, products: Any, *rest: Any, train: bool = train) -> Any:
+            net, memory, params, statistics = rest
+            now = Now(
+                net, products, previous, memory, params, train, name, statistics, jnp.array(False)
+            )
+            return layer.step(now)
+
+        jaxpr, result = jax.make_jaxpr(step, axis_env=[(STREAMS, 2)], return_shape=True)(
+            shaped(*shape), products, shaped(*net), memory, params, statistics
+        )
+        got, expected = (
+            jax.tree.map(lambda leaf: leaf.shape, tree)
+            for tree in (result, (shaped(*shape), memory))
+        )
+        if got != expected:
+            raise ValueError(
+                f"layer {name!r}: expected its step to return (output, memory) of shapes "
+                f"{expected}, got {got}"
+            )
+        used = {id(v) for eqn in jaxpr.eqns for v in eqn.invars} | set(map(id, jaxpr.jaxpr.outvars))
+        read |= {i for i, variable in enumerate(jaxpr.jaxpr.invars) if id(variable) in used}
+    apart = frozenset(source for i, source in enumerate(sorted(products), 1) if i in read)
+    return Node(name, layer, links, net, shape, params, memory, statistics, 0 in read, apart)
+
+
+def _shapes_of(make: Any, name: str, what: str) -> PyTree:
+    tree = jax.eval_shape(lambda: make())
+    for leaf in jax.tree.leaves(tree):
+        if not jnp.issubdtype(leaf.dtype, jnp.floating):
+            raise ValueError(f"layer {name!r}: expected real floats as {what}, got {leaf.dtype}")
+    return jax.tree.map(lambda leaf: shaped(*leaf.shape), tree)

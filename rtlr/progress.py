@@ -1,0 +1,10 @@
+"""Progress bars."""
+
+from typing import Any
+
+from tqdm import tqdm
+
+
+def progress_bar(total: int, unit: str, *, show: bool, title: str | None = None) -> Any:
+    # The text bar works in terminals and notebooks alike, with no widget to install.
+    return tqdm(total=total, unit=unit, desc=title, disable=not show, dynamic_ncols=True)

@@ -1,0 +1,1 @@
+"""Losses, the learner, and training by epochs."""

@@ -1,0 +1,117 @@
+"""Checked data in the form that compiled code takes."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from rtlr.network import arguments
+from rtlr.network.forward import PADDING
+from rtlr.network.network import Network
+from rtlr.training.losses import Loss, Targets
+
+
+class Steps(NamedTuple):
+    """Inputs, targets and resets that share their leading axes. `resets` may be None."""
+
+    inputs: Any
+    targets: Targets
+    resets: Any
+
+    @property
+    def reset(self) -> Any:
+        return False if self.resets is None else self.resets
+
+
+def checked_steps(
+    net: Network,
+    loss: Loss,
+    given: dict[str, Any],
+    batch_size: int | None,
+    dtype: Any,
+    *,
+    timed: bool = True,
+) -> Steps:
+    """`given` holds the inputs, targets and resets, under the caller's names for them."""
+    (x_name, inputs), (y_name, targets), (reset_name, resets) = given.items()
+    inputs, leading = arguments.check_inputs(
+        net._graph, x_name, inputs, batch_size, dtype, timed=timed, finite=True
+    )
+    return Steps(
+        inputs,
+        loss.targets(y_name, targets, leading, dtype),
+        arguments.check_resets(reset_name, resets, leading, timed=timed),
+    )
+
+
+def checked_sequences(
+    net: Network, loss: Loss, inputs: Any, targets: Any, dtype: Any, prefix: str = ""
+) -> Steps:
+    """One sequence, a batch, or a list of unequal lengths, as (sequences, time, ...)."""
+    if _is_list_of_sequences(net, inputs):
+        steps = _padded(net, loss, inputs, targets, dtype, prefix)
+    else:
+        inputs = arguments.as_array(f"{prefix}inputs", inputs)
+        batch_size = arguments.batch_size_of(net._graph, inputs, f"{prefix}inputs")
+        if _are_labels(loss, targets, batch_size):
+            return _padded(net, loss, inputs, targets, dtype, prefix)
+        given = {f"{prefix}inputs": inputs, f"{prefix}targets": targets, "resets": None}
+        steps = checked_steps(net, loss, given, batch_size, dtype)
+        if batch_size is None:
+            steps = jax.tree.map(lambda leaf: leaf[None], steps)
+    if not steps.targets.present.any():
+        raise ValueError(f"{prefix}targets: expected at least one target, got none")
+    return steps
+
+
+def _is_list_of_sequences(net: Network, inputs: Any) -> bool:
+    features = arguments.feature_shape(net._graph)
+    return isinstance(inputs, list | tuple) and any(np.ndim(s) > len(features) for s in inputs[:1])
+
+
+def _are_labels(loss: Loss, targets: Any, sequences: int | None) -> bool:
+    """Whether there is one class id for each sequence."""
+    return (
+        loss.spec == "cross_entropy"
+        and np.iterable(targets)
+        and len(targets) == sequences
+        and all(np.ndim(target) == 0 for target in targets)
+    )
+
+
+def _padded(net: Network, loss: Loss, inputs: Any, targets: Any, dtype: Any, prefix: str) -> Steps:
+    if not np.iterable(targets) or len(targets) != len(inputs):
+        got = len(targets) if np.iterable(targets) else repr(targets)
+        raise ValueError(
+            f"{prefix}targets: expected one for each of the {len(inputs)} sequences, got {got}"
+        )
+    if _are_labels(loss, targets, len(inputs)):
+        labels = arguments.as_array(f"{prefix}targets", targets)
+        labels = arguments.check_class_ids(
+            f"{prefix}targets", labels, loss.shape[-1], allow_none=True
+        )
+        targets = [
+            np.where(np.arange(len(x)) == len(x) - 1, label, -1)
+            for x, label in zip(inputs, labels, strict=True)
+        ]
+    sequences = []
+    for i, (x, y) in enumerate(zip(inputs, targets, strict=True)):
+        given = {f"{prefix}inputs[{i}]": x, f"{prefix}targets[{i}]": y, "resets": None}
+        sequence = checked_steps(net, loss, given, None, dtype)
+        got, first = (s.targets.values.shape[1:] for s in (sequence, [*sequences[:1], sequence][0]))
+        if got != first:
+            raise ValueError(
+                f"{prefix}targets[{i}]: expected steps of shape {first}, like the first, got {got}"
+            )
+        sequences.append(sequence)
+    lengths = np.array([len(sequence.inputs) for sequence in sequences])
+
+    def stack(*leaves: Any) -> Any:
+        padded = np.zeros((len(leaves), lengths.max(), *leaves[0].shape[1:]), leaves[0].dtype)
+        for row, leaf in zip(padded, leaves, strict=True):
+            row[: len(leaf)] = leaf
+        return padded
+
+    is_padding = np.arange(lengths.max()) >= lengths[:, None]
+    resets = (PADDING * is_padding).astype(np.int8) if is_padding.any() else None
+    return jax.tree.map(stack, *sequences)._replace(resets=resets)

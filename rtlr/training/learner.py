@@ -1,0 +1,286 @@
+"""Learning from a stream."""
+
+import dataclasses
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
+
+from rtlr.checks import check_count
+from rtlr.methods.base import Method, Totals, as_method, network_state_in
+from rtlr.methods.lanes import when
+from rtlr.network import arguments
+from rtlr.network.network import Network
+from rtlr.network.params import NetworkState, Params
+from rtlr.training import clock, losses, updates
+from rtlr.training.batches import Steps, checked_steps
+from rtlr.training.losses import LossSpec, Targets
+from rtlr.trees import Static, Struct, select
+
+
+class Interval(Struct):
+    """What has been gathered in the `steps` since the last update."""
+
+    totals: Totals
+    error: Array
+    steps: Array
+
+    @classmethod
+    def empty(cls, params: Params) -> "Interval":
+        return cls(Totals.empty(params), jnp.zeros((), params.dtype), jnp.zeros((), jnp.int32))
+
+
+class LearnerState(Struct):
+    """All that a learner needs to go on. Its size does not depend on the steps taken."""
+
+    params: Params
+    opt_state: PyTree
+    trace: PyTree
+    interval: Interval | None
+    clock: Array
+    divergence: Array
+
+    @property
+    def network(self) -> NetworkState:
+        """The network's state, to forecast from with `net.run`."""
+        return network_state_in(self.trace)
+
+    @property
+    def steps(self) -> Any:
+        """How many steps have been taken."""
+        return clock.read(self.clock)
+
+    @property
+    def diverged_at(self) -> Any:
+        """The step, from 0, whose update was not finite, or -1. No update follows it."""
+        return clock.read(self.divergence)
+
+    def replace(self, **changes: Any) -> "LearnerState":
+        """A copy with some fields changed. New `params` keep the p-values."""
+        state = dataclasses.replace(self, **changes)
+        if "params" not in changes or not getattr(state.params, "statistics", None):
+            return state
+
+        def is_state(node: Any) -> bool:
+            return isinstance(node, NetworkState)
+
+        statistics = jax.tree.map(jnp.array, state.params.statistics)
+        trace = jax.tree.map(
+            lambda node: node.replace(statistics=statistics) if is_state(node) else node,
+            state.trace,
+            is_leaf=is_state,
+        )
+        return dataclasses.replace(state, trace=trace)
+
+
+class Output(NamedTuple):
+    """What a learner shows of each step.
+
+    Attributes:
+        prediction: made before the step's target was used.
+        loss: over the step's streams, and NaN without a target.
+        count: the targets behind that loss.
+    """
+
+    prediction: Array
+    loss: Array
+    count: Array
+
+
+class _Carry(NamedTuple):
+    params: Params
+    opt_state: PyTree
+    trace: PyTree
+    interval: Any
+    diverged: Array
+
+
+class Learner(Static):
+    """Predicts, then learns, one step of a stream at a time.
+
+    Args:
+        method: where the gradient comes from, such as `RTRL()` or `BPTT(25)`.
+        optimizer: any optax optimizer.
+        loss: "mse", "cross_entropy" (on logits), or `loss(prediction, target) -> scalar`.
+        update_every: the steps between updates; by default 1, or BPTT's stride. An update
+            uses the gradient of the loss over those steps, and is skipped if they had no target.
+
+    Example:
+        >>> learner = rtlr.Learner(net, rtlr.RTRL(), optax.adam(1e-3))
+        >>> state = learner.init(params)
+        >>> state, out = learner.run(state, xs, ys)
+    """
+
+    def __init__(
+        self,
+        net: Network,
+        method: Method,
+        optimizer: Any,
+        loss: LossSpec = "mse",
+        update_every: int | None = None,
+    ) -> None:
+        self._loss, self._method = losses.as_loss(net, loss), as_method(method)
+        self._net, self._optimizer = net, optimizer
+        updates.check_optimizer(optimizer)
+        check_count("update_every", update_every, optional=True)
+        stride = self._method._stride
+        self._update_every = int(update_every or stride)
+        if self._update_every % stride:
+            raise ValueError(
+                f"update_every: expected a multiple of the stride of {method}, {stride}, "
+                f"got {update_every}"
+            )
+        self._identify_by(net, self._method, optimizer, self._loss, self._update_every)
+
+    @property
+    def net(self) -> Network:
+        return self._net
+
+    def init(
+        self, params: Params, batch_size: int | None = None, key: PRNGKeyArray | None = None
+    ) -> LearnerState:
+        """The state before the first step. It shares no array with `params`.
+
+        `key` seeds dropout and random methods; without one, the seed is 0.
+        """
+        arguments.check_params(self._net._graph, params)
+        key = jax.random.key(0) if key is None else key
+        trace = self._method.init(self._net, params, batch_size, key)
+        params = jax.tree.map(lambda leaf: jnp.array(leaf, params.dtype), params)
+        return LearnerState(
+            params=params,
+            opt_state=updates.init_optimizer(self._optimizer, params),
+            trace=trace,
+            interval=Interval.empty(params) if self._update_every > 1 else None,
+            clock=clock.at(0),
+            divergence=clock.at(-1),
+        )
+
+    def step(
+        self, state: LearnerState, x: ArrayLike, y: ArrayLike, reset: ArrayLike = False
+    ) -> tuple[LearnerState, Output]:
+        """Predicts from `x`, then learns from the target `y`, which may be NaN."""
+        given = {"x": x, "y": y, "reset": None if reset is False else reset}
+        return _step(self, state, *self._checked(state, given, timed=False))
+
+    def run(
+        self, state: LearnerState, xs: ArrayLike, ys: ArrayLike, resets: ArrayLike | None = None
+    ) -> tuple[LearnerState, Output]:
+        """`step` over (time, features) or (batch, time, features), in one compiled loop."""
+        given = {"xs": xs, "ys": ys, "resets": resets}
+        return _run(self, state, *self._checked(state, given, timed=True))
+
+    def sensitivities(self, state: LearnerState) -> dict[str, Params]:
+        """The p-values: `p["h"].weights["x", "h"][k, j, i]` is d(output k of h)/d(weight[j, i]).
+
+        They cover every layer but the input, behind a batch axis if there is a batch.
+        """
+        return self._method._sensitivities(self._net, state.trace)
+
+    def __repr__(self) -> str:
+        return (
+            f"Learner({self._method!r}, loss={self._loss.spec!r}, "
+            f"update_every={self._update_every})"
+        )
+
+    def _checked(self, state: Any, given: dict[str, Any], timed: bool) -> tuple[Steps, int | None]:
+        if not isinstance(state, LearnerState):
+            raise ValueError(f"state: expected one from learner.init, got {type(state).__name__}")
+        if not isinstance(state.params, Params):
+            arguments.check_params(self._net._graph, state.params)
+        batch_size = state.network.batch_size
+        steps = checked_steps(
+            self._net, self._loss, given, batch_size, state.params.dtype, timed=timed
+        )
+        return steps, batch_size
+
+    def _scan(
+        self, state: LearnerState, steps: Steps, close: bool = False
+    ) -> tuple[LearnerState, Output]:
+        """Steps with time first. With `close`, the last one ends its interval, however short."""
+        if (state.interval is None) != (self._update_every == 1):
+            raise ValueError(f"state: expected one from {self}, got one with another update_every")
+        length, was_diverged = len(steps.inputs), state.divergence[0] >= 0
+        start = _Carry(state.params, state.opt_state, state.trace, state.interval, was_diverged)
+        is_last = jnp.arange(length) == length - 1 if close else None
+        end, (predictions, diverged) = lax.scan(self._advance, start, (steps, is_last))
+
+        healthy_steps = jnp.sum(~diverged, dtype=jnp.int32)
+        divergence = select(
+            end.diverged & ~was_diverged, clock.later(state.clock, healthy_steps), state.divergence
+        )
+        state = LearnerState(*end[:4], clock.later(state.clock, length), divergence)  # type: ignore[misc]
+        counts = jax.vmap(losses.count)(steps.targets)
+        errors = jax.vmap(self._loss.error)(predictions, steps.targets)
+        return state, Output(predictions, losses.mean(errors, counts, jnp.nan), counts)
+
+    def _advance(self, carry: _Carry, now: tuple[Steps, Any]) -> tuple[_Carry, Any]:
+        (data, is_last), method, net = now, self._method, self._net
+        trace, y = method.step(net, carry.params, carry.trace, data.inputs, data.reset)
+        carry = carry._replace(trace=trace, params=with_statistics(carry.params, trace))
+        if carry.interval is None:
+            carry = self._learn_now(carry, y, data.targets)
+        else:
+            carry = self._gather(carry, y, data.targets, is_last)
+        return carry, (y, carry.diverged)
+
+    def _learn_now(self, carry: _Carry, y: Array, targets: Targets) -> _Carry:
+        count = losses.count(targets)
+        value, dy = jax.value_and_grad(lambda y: losses.mean(self._loss.error(y, targets), count, 0))(y)
+        grads = self._method.gradient(self._net, carry.trace, dy)
+        return self._update(carry, grads, value, count)
+
+    def _gather(self, carry: _Carry, y: Array, targets: Targets, is_last: Any) -> _Carry:
+        error, dy = jax.value_and_grad(self._loss.error)(y, targets)
+        steps = carry.interval.steps + 1
+        due = (steps == self._update_every) | (False if is_last is None else is_last)
+        trace, totals = self._method._accumulate(
+            self._net, carry.trace, carry.interval.totals, dy, losses.count(targets), due
+        )
+        interval = Interval(totals, carry.interval.error + error, steps)
+
+        def update(carry: _Carry) -> _Carry:
+            value = losses.mean(interval.error, totals.count, 0)
+            carry = self._update(carry, totals.mean(), value, totals.count)
+            return carry._replace(interval=Interval.empty(carry.params))
+
+        # The trace stays out of the branch, so that its p-values are never copied.
+        carry = when(due, update, carry._replace(trace=None, interval=interval))
+        return carry._replace(trace=trace)
+
+    def _update(self, carry: _Carry, grads: Params, value: Array, count: Array) -> _Carry:
+        old = carry.params, carry.opt_state
+        new = updates.propose(self._net._graph, self._optimizer, *old, grads, value=value)
+        (params, opt_state), failed = updates.accept((count > 0) & ~carry.diverged, new, old)
+        return carry._replace(params=params, opt_state=opt_state, diverged=carry.diverged | failed)
+
+
+def with_statistics(params: Params, trace: PyTree) -> Params:
+    """The parameters, with the running statistics that training has reached, where finite."""
+    if not params.statistics:
+        return params
+    statistics = jax.tree.map(
+        lambda new, old: jnp.where(jnp.isfinite(new), new, old),
+        network_state_in(trace).statistics,
+        params.statistics,
+    )
+    return params.replace(statistics=statistics)
+
+
+@partial(jax.jit, static_argnames="batch_size")
+def _run(
+    learner: Learner, state: LearnerState, steps: Steps, batch_size: int | None
+) -> tuple[LearnerState, Output]:
+    state, out = learner._scan(state, arguments.swap_time_and_batch(steps, batch_size))
+    return state, out._replace(prediction=arguments.swap_time_and_batch(out.prediction, batch_size))
+
+
+@partial(jax.jit, static_argnames="batch_size")
+def _step(
+    learner: Learner, state: LearnerState, data: Steps, batch_size: int | None
+) -> tuple[LearnerState, Output]:
+    state, out = learner._scan(state, jax.tree.map(lambda leaf: leaf[None], data))
+    return state, jax.tree.map(lambda leaf: leaf[0], out)
