@@ -140,7 +140,7 @@ def recorded_step(
     x, leading = arguments.check_inputs(graph, "x", x, state.batch_size, params.dtype, timed=False)
     if getattr(reset, "dtype", None) != jnp.int8:  # int8 may mark padding
         reset = arguments.check_resets("reset", reset, leading, timed=False)
-    return advance(graph, params, state, x, False if reset is None else reset)
+    return advance(graph, params, state, x, reset)
 
 
 def output_error(net: Network, state: NetworkState, dy: Any) -> Array:

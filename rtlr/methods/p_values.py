@@ -4,18 +4,24 @@ P has one array for each block of parameters that can reach the state, with a ro
 state value that it reaches. A readout has none, and a stack is block triangular.
 """
 
+import math
+from abc import ABC, abstractmethod
 from functools import lru_cache
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float
 
 from rtlr.methods.blocks import Block, MatrixBlock, blocks_of
 from rtlr.methods.pull_back import Errors
 from rtlr.network.forward import Record, full_precision
 from rtlr.network.graph import Graph
-from rtlr.trees import select
+from rtlr.trees import Shape, select
+
+_CHUNK = 2**19
+"""Numbers in a chunk of P: few enough for the fold's temporaries to stay in cache."""
 
 
 def _take(array: Array, pieces: list[slice], axis: int) -> Array:
@@ -29,50 +35,92 @@ def _unless_zero(factor: Array, product: Array) -> Array:
     return select(matters, product, jnp.zeros_like(product))
 
 
-class Columns:
-    """The columns of P for one block: an array of (streams, rows, block size).
+class Columns(ABC):
+    """The columns of P for one block.
 
     Args:
-        reached: the pieces of the state that are its rows.
-        seeds: where those rows are among the seeds of a fold.
+        reached: the pieces of the state that the block reaches.
+        seeds: which of the seeds of a fold give its rows.
     """
 
     def __init__(self, block: Block, reached: list[slice], seeds: list[slice]) -> None:
         self.block, self.reached, self.seeds = block, reached, seeds
         self.rows = sum(piece.stop - piece.start for piece in seeds)
 
-    def times(self, v: Float[Array, "streams state"], p: Array) -> Float[Array, "streams size"]:
-        """v @ P for each stream."""
-        v = _take(v, self.reached, -1)
-        with full_precision():
-            return _unless_zero(v, jnp.einsum("bs,bsn->bn", v, p))
+    @abstractmethod
+    def shape(self, streams: int) -> Shape:
+        """The shape in which they are stored."""
 
+    @abstractmethod
+    def times(self, v: Float[Array, "streams state"], p: Array) -> Float[Array, "streams size"]:
+        """v @ P, for each stream."""
+
+    @abstractmethod
     def fold(self, p: Array, records: Record, walked: Errors, coupled: bool) -> Array:
-        """P = A @ P + (U contracted with the inputs), from one walk for each seed.
+        """A @ P + inputs.T @ U, from a walk for each seed.
 
         Where streams are coupled, `walked` has a second axis, for the stream of the seed.
         """
-        a = _take(_take(walked.values, self.seeds, 0), self.reached, -1)
+
+    def _a(self, walked: Errors) -> Float[Array, "streams rows *streams reached"]:
+        return jnp.swapaxes(_take(_take(walked.values, self.seeds, 0), self.reached, -1), 0, 1)
+
+    def _direct(self, walked: Errors) -> Float[Array, "streams rows size"]:
+        return jnp.swapaxes(_take(walked.direct[self.block.layer], self.seeds, 0), 0, 1)
+
+
+class DenseColumns(Columns):
+    """Stored as (chunks, streams, rows, columns), with a few of the block's units in each chunk.
+
+    The fold rewrites a chunk at a time, in place, so it needs little memory beside P.
+    """
+
+    def __init__(self, block: Block, reached: list[slice], seeds: list[slice]) -> None:
+        super().__init__(block, reached, seeds)
+        self.units = block.units if isinstance(block, MatrixBlock) else block.size
+        self.fan_in = block.size // self.units
+
+    def shape(self, streams: int) -> Shape:
+        wanted = math.ceil(streams * self.rows * self.block.size / _CHUNK)
+        width = math.ceil(self.units / min(wanted, self.units))
+        width = next((w for w in range(width, 2 * width) if self.units % w == 0), width)
+        return math.ceil(self.units / width), streams, self.rows, width * self.fan_in
+
+    def times(self, v: Array, p: Array) -> Array:
+        v = _take(v, self.reached, -1)
         with full_precision():
-            return self._carried(a, p, coupled) + self._added(records, walked, coupled)
+            product = jnp.einsum("cbs,cbsn->cbn", lax.broadcast(v, p.shape[:1]), p)
+        by_unit = jnp.swapaxes(product, 0, 1).reshape(len(v), -1, self.fan_in)[:, : self.units]
+        return _unless_zero(v, jnp.swapaxes(by_unit, 1, 2).reshape(len(v), self.block.size))
 
-    def _carried(self, a: Array, p: Array, coupled: bool) -> Array:
-        a = jnp.swapaxes(a, 0, 1)
-        if coupled:
-            return jnp.einsum("crbs,bsn->crn", a, _unless_zero(jnp.moveaxis(a, 2, 0), p))
-        return _unless_zero(a, a @ p)
+    def fold(self, p: Array, records: Record, walked: Errors, coupled: bool) -> Array:
+        a, block, width = self._a(walked), self.block, p.shape[-1] // self.fan_in
+        is_matrix = isinstance(block, MatrixBlock)
+        if isinstance(block, MatrixBlock):
+            inputs, u = block.inputs(records), _take(block.errors(walked.probed), self.seeds, 0)
+        else:
+            u = self._direct(walked)
+        u = jnp.pad(u, [(0, 0)] * (u.ndim - 1) + [(0, len(p) * width - self.units)])
 
-    def _added(self, records: Record, walked: Errors, coupled: bool) -> Array:
-        block = self.block
-        if not isinstance(block, MatrixBlock):
-            return jnp.swapaxes(_take(walked.direct[block.layer], self.seeds, 0), 0, 1)
-        u = _take(block.errors(walked.probed), self.seeds, 0)
-        equation = "tbpi,rctbpu->criu" if coupled else "tbpi,rtbpu->briu"
-        return jnp.einsum(equation, block.inputs(records), u).reshape(-1, self.rows, block.size)
+        def fold_chunk(chunk: Any, p: Array) -> Array:
+            added = lax.dynamic_slice_in_dim(u, chunk * width, width, axis=-1)
+            if is_matrix:
+                equation = "rctbpu,tbpi->crui" if coupled else "rtbpu,tbpi->brui"
+                added = jnp.einsum(equation, added, inputs).reshape(p.shape[1:])
+            if coupled:
+                carried = jnp.einsum(
+                    "crbs,bsn->crn", a, _unless_zero(jnp.moveaxis(a, 2, 0), p[chunk])
+                )
+            else:
+                carried = _unless_zero(a, a @ p[chunk])
+            return p.at[chunk].set(carried + added)
+
+        with full_precision():
+            return fold_chunk(0, p) if len(p) == 1 else lax.fori_loop(0, len(p), fold_chunk, p)
 
 
 class DiagonalColumns(Columns):
-    """For a layer whose units feed only themselves.
+    """For a layer whose units feed only themselves. Stored as (streams, rows, block size).
 
     Its state is a few vectors of `units` numbers, and parameter c reaches entry `c % units`
     of each. So one row stands for a whole vector, and one seed, of all ones, walks it.
@@ -82,17 +130,28 @@ class DiagonalColumns(Columns):
         super().__init__(block, reached, seeds)
         self.units = units
 
+    def shape(self, streams: int) -> Shape:
+        return streams, self.rows, self.block.size
+
     def times(self, v: Array, p: Array) -> Array:
         return self._mix(_take(v, self.reached, -1)[:, None], p)[:, 0]
 
-    def _carried(self, a: Array, p: Array, coupled: bool) -> Array:
-        return self._mix(jnp.swapaxes(a, 0, 1), p)
+    def fold(self, p: Array, records: Record, walked: Errors, coupled: bool) -> Array:
+        block = self.block
+        if not isinstance(block, MatrixBlock):
+            return self._mix(self._a(walked), p) + self._direct(walked)
+        u = _take(block.errors(walked.probed), self.seeds, 0)
+        with full_precision():
+            added = jnp.einsum("tbpi,rtbpu->briu", block.inputs(records), u)
+        return self._mix(self._a(walked), p) + added.reshape(p.shape)
 
     def _mix(self, a: Float[Array, "streams new_rows reached"], p: Array) -> Array:
         streams, new_rows = a.shape[:2]
         a = a.reshape(streams, new_rows, self.rows, 1, self.units)
         p = p.reshape(streams, 1, self.rows, -1, self.units)
-        mixed = sum(jnp.where(a[:, :, s] == 0, 0, a[:, :, s] * p[:, :, s]) for s in range(self.rows))
+        mixed = sum(
+            jnp.where(a[:, :, s] == 0, 0, a[:, :, s] * p[:, :, s]) for s in range(self.rows)
+        )
         return jnp.reshape(mixed, (streams, new_rows, self.block.size))
 
 
@@ -124,19 +183,16 @@ class Layout:
         seeds = [self._seeds[name, diagonal] for name in reached]
         if diagonal:
             return DiagonalColumns(block, rows, seeds, graph.nodes[block.layer].layer.size)
-        return Columns(block, rows, seeds)
-
-    def shapes(self, streams: int) -> list[tuple[int, int, int]]:
-        return [(streams, columns.rows, columns.block.size) for columns in self.columns]
+        return DenseColumns(block, rows, seeds)
 
     def seeds(self, dtype: Any) -> Float[Array, "seeds state"]:
         """The identity, on the rows that have p-values."""
         seed_of = np.full((2, self.graph.state.size), -1)
         for (name, diagonal), seeds in self._seeds.items():
             share = self.graph.state_size([name]) // (seeds.stop - seeds.start)
-            seed_of[int(diagonal), self.graph.rows[name]] = np.arange(seeds.start, seeds.stop).repeat(
-                share
-            )
+            seed_of[int(diagonal), self.graph.rows[name]] = np.arange(
+                seeds.start, seeds.stop
+            ).repeat(share)
         numbers = jnp.arange(self.seed_count)[:, None]
         return ((numbers == seed_of[:1]) | (numbers == seed_of[1:])).astype(dtype)
 

@@ -125,11 +125,11 @@ def input_times_error(
         if isinstance(block, DirectBlock):
             grads[block] = errors.direct[block.layer]
             continue
+        inputs, u = block.inputs(records), block.errors(errors.probed)
         with full_precision():
-            matrix = jnp.einsum(
-                "tbpi,tbpu->biu" if per_stream else "tbpi,tbpu->iu",
-                block.inputs(records),
-                block.errors(errors.probed),
-            )
+            if per_stream:
+                matrix = jnp.einsum("tbpi,tbpu->biu", inputs, u)
+            else:
+                matrix = inputs.reshape(-1, block.fan_in).T @ u.reshape(-1, block.units)
         grads[block] = matrix.reshape(*matrix.shape[:-2], block.size)
     return grads

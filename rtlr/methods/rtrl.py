@@ -73,7 +73,7 @@ class RTRL(Method):
 
         def blank() -> RTRLTrace:
             tape = Tape.blank(graph, params, streams, self._capacity(graph), ring=False)
-            p = [jnp.zeros(shape, params.dtype) for shape in layout_of(graph).shapes(streams)]
+            p = [jnp.zeros(c.shape(streams), params.dtype) for c in layout_of(graph).columns]
             return RTRLTrace(network, tape, p)
 
         _check_fits(jax.eval_shape(blank))
@@ -84,9 +84,14 @@ class RTRL(Method):
         self, net: Network, params: Params, trace: RTRLTrace, x: ArrayLike, reset: ArrayLike = False
     ) -> tuple[RTRLTrace, Array]:
         graph, tape = net._graph, trace.tape
-        # Folding before the push, not after it, keeps the newest step on the tape.
-        p = if_any(tape.capacity == 1 or tape.is_full, partial(_fold, graph, tape), trace.p)
-        tape = tape.replace(length=tape.length % tape.capacity)
+
+        def fold(kept: tuple[list[Array], Array]) -> tuple[list[Array], Array]:
+            return _fold(graph, tape, kept[0]), kept[1] % tape.capacity
+
+        # Folding before the push keeps the newest step on the tape. The length comes out of
+        # the branch so that the compiler sees the push wait for it, and pushes in place.
+        p, length = if_any(tape.capacity == 1 or tape.is_full, fold, (trace.p, tape.length))
+        tape = tape.replace(length=length)
         network, y, record = recorded_step(net, params, trace.network, x, reset)
         tape = tape.push(graph, params, record)
         return RTRLTrace(network, _without_overflow(tape, record.reset), p), y
@@ -177,7 +182,7 @@ def _for_each_seed(walk: Any, seeds: Array, streams: int, coupled: bool) -> Any:
 def _without_overflow(tape: Tape, reset: Array) -> Tape:
     """A reset stops errors by a factor of zero, which does not stop an infinity."""
     steps = jnp.swapaxes(tape.steps, 0, 1)
-    older = jnp.arange(tape.capacity)[None, :, None] != tape.length - 1
+    older = jnp.arange(tape.capacity, dtype=jnp.int32)[None, :, None] != tape.length - 1
     cleared = select(reset != 0, jnp.where(older & ~jnp.isfinite(steps), 0, steps), steps)
     return tape.replace(steps=jnp.swapaxes(cleared, 0, 1))
 

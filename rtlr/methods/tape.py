@@ -12,9 +12,9 @@ from jaxtyping import Array, Float, PyTree
 from rtlr.methods.blocks import Block
 from rtlr.methods.lanes import largest
 from rtlr.methods.pull_back import Errors, input_times_error, no_errors, pull_back, weights_to_keep
-from rtlr.network.forward import Record
+from rtlr.network.forward import Record, advance
 from rtlr.network.graph import Graph
-from rtlr.network.params import Params
+from rtlr.network.params import NetworkState, Params
 from rtlr.trees import Packing, Struct, add, select, shaped, zeros_like
 
 
@@ -26,10 +26,18 @@ def record_packing(graph: Graph) -> Packing:
         shaped(),
         {link.pair: shaped(*link.read_shape) for link in graph.dropped},
         {probe: shaped(*shape) for probe, shape in graph.probes.items()},
-        {k.pair: shaped(*k.read_shape) for k in links if k.trainable and k.connection.kind == "full"},
+        {
+            k.pair: shaped(*k.read_shape)
+            for k in links
+            if k.trainable and k.connection.kind == "full"
+        },
         shaped(*graph.shapes[graph.input]) if graph.pull_back_reads_input else None,
     )
     return Packing(Record(*template))
+
+
+def unpacked(graph: Graph, steps: Array | Record) -> Record:
+    return steps if isinstance(steps, Record) else record_packing(graph).unpack(steps)
 
 
 def _row(buffer: Array, slot: Any) -> Array:
@@ -48,14 +56,15 @@ class Tape(Struct):
     """The last steps. Position 0 is the oldest and `length - 1` the newest.
 
     Attributes:
-        steps: each step's packed `Record`.
+        steps: each step's `Record`. A tape that is pushed to packs them in one array. The
+            tape of a whole sequence does not, so that the compiler drops what no walk reads.
         weights: the weights that each step ran with. A single copy stands for all steps.
         errors: output errors that wait for the next pass, and zeros for the other steps.
         length: how many steps it holds.
         oldest: the slot of position 0, if the tape is a ring that drops its oldest step.
     """
 
-    steps: Float[Array, "capacity streams record"]
+    steps: Any
     weights: Params
     errors: Float[Array, "capacity streams *output"]
     length: Any
@@ -71,9 +80,23 @@ class Tape(Struct):
             oldest=jnp.zeros((), jnp.int32) if ring else None,
         )
 
+    @classmethod
+    def of_sequence(
+        cls, graph: Graph, params: Params, state: NetworkState, xs: Array, resets: Array | None
+    ) -> tuple["Tape", NetworkState, Array]:
+        """Runs through steps with time first. Gives their tape, the last state and the outputs."""
+
+        def step(state: NetworkState, data: Any) -> tuple[NetworkState, tuple[Record, Array]]:
+            state, y, record = advance(graph, params, state, *data)
+            return state, (record, y)
+
+        state, (steps, ys) = lax.scan(step, state, (xs, resets))
+        errors = jnp.zeros((*steps.reset.shape, *graph.shapes[graph.output]), ys.dtype)
+        return cls(steps, _one_copy(graph, params), errors, len(ys), None), state, ys
+
     @property
     def capacity(self) -> int:
-        return len(self.steps)
+        return len(self.errors)
 
     @property
     def is_full(self) -> Array:
@@ -109,9 +132,13 @@ class Tape(Struct):
         return Tape(*rows, length=1, oldest=None)  # type: ignore[misc]
 
 
+def _one_copy(graph: Graph, params: Params) -> Params:
+    return jax.tree.map(lambda leaf: leaf[None], weights_to_keep(graph, params))
+
+
 def with_fixed_weights(graph: Graph, trace: PyTree, params: Params) -> PyTree:
     """Gives every tape in a trace one copy of the weights, for a pass with no updates."""
-    weights = jax.tree.map(lambda leaf: leaf[None], weights_to_keep(graph, params))
+    weights = _one_copy(graph, params)
     return jax.tree.map(
         lambda node: node.replace(weights=weights) if isinstance(node, Tape) else node,
         trace,
@@ -138,7 +165,7 @@ class Walk:
     ) -> None:
         self.graph, self.tape, self.blocks, self.per_stream = graph, tape, blocks, per_stream
         if d_values is None:
-            d_values = jnp.zeros((tape.steps.shape[1], graph.state.size), tape.steps.dtype)
+            d_values = jnp.zeros((tape.errors.shape[1], graph.state.size), tape.errors.dtype)
         self.errors = no_errors(graph, d_values, tape.capacity, blocks, per_stream)
 
     def from_newest(self, d_outputs: dict[str, Array]) -> "Walk":
@@ -170,7 +197,7 @@ class Walk:
 
     def gradient(self) -> dict[Block, Array]:
         """Input times error, summed over the steps walked, for each block."""
-        records = record_packing(self.graph).unpack(self.tape.steps)
+        records = unpacked(self.graph, self.tape.steps)
         return input_times_error(records, self.errors, self.blocks, self.per_stream)
 
     def _step(self, errors: Errors, position: Any, d_outputs: Any, on_tape: Any) -> Errors:
@@ -178,7 +205,7 @@ class Walk:
         weights, packed = jax.tree.map(
             lambda buffer: _row(buffer, slot), (self.tape.weights, self.tape.steps)
         )
-        record = record_packing(self.graph).unpack(packed)
+        record = unpacked(self.graph, packed)
         new = pull_back(
             self.graph, weights, record, errors.values, d_outputs, self.blocks, self.per_stream
         )

@@ -44,15 +44,23 @@ def first_index(flags: Any) -> tuple[int, ...]:
     return tuple(int(i) for i in np.unravel_index(np.argmax(flags), np.shape(flags)))
 
 
-def check_params(graph: Graph, params: Any) -> None:
+def dtype_of(params: Any) -> Any:
     if not isinstance(params, Params):
         raise ValueError(f"params: expected Params from net.init, got {type(params).__name__}")
+    return params.dtype
+
+
+def check_params(graph: Graph, params: Any) -> None:
+    """Too slow for every step: compiled code calls it once, when it is traced."""
+    dtype_of(params)
     expected, got = (
         {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
         for tree in (graph.params, params)
     )
     for path in {**expected, **got}:
-        want, have = (f"shape {np.shape(t[path])}" if path in t else "none" for t in (expected, got))
+        want, have = (
+            f"shape {np.shape(t[path])}" if path in t else "none" for t in (expected, got)
+        )
         if want != have:
             raise ValueError(f"params{path}: this network expects {want}, got {have}")
         dtype = jax.dtypes.canonicalize_dtype(got[path].dtype)

@@ -61,7 +61,7 @@ def advance(
     values, held, x = jax.tree.map(
         lambda leaf: leaf if batched else leaf[None], (state.values, state.masks, x)
     )
-    reset = jnp.broadcast_to(jnp.asarray(reset, jnp.int8), (len(values),))
+    reset = jnp.broadcast_to(jnp.asarray(0 if reset is None else reset, jnp.int8), (len(values),))
     key, masks, statistics = state.key, {}, state.statistics
     if train:
         _check_can_train(graph, state)
@@ -140,7 +140,9 @@ def evaluate(
             outputs[name], memories[name] = jax.tree.map(lambda leaf: leaf.astype(dtype), result)
 
     shifted = [([outputs[name], *pieces[name][0]][:-1], memories[name]) for name in graph.names]
-    record = Record(values, reset, masks, probed, sources, x if graph.pull_back_reads_input else None)
+    record = Record(
+        values, reset, masks, probed, sources, x if graph.pull_back_reads_input else None
+    )
     return Evaluation(graph.state.pack(shifted, (streams,), dtype), outputs, record, views)
 
 

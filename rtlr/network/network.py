@@ -166,8 +166,7 @@ def _go(
     start = state if key is None or not graph.dropped else state.replace(key=key)
 
     def step(state: NetworkState, data: tuple[Array, Array | None]) -> tuple[NetworkState, Array]:
-        x, reset = data
-        return advance(graph, params, state, x, False if reset is None else reset, train)[:2]
+        return advance(graph, params, state, *data, train)[:2]
 
     if timed:
         end, ys = lax.scan(

@@ -8,7 +8,8 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from rtlr.methods.base import Method, Totals, as_method
-from rtlr.methods.tape import with_fixed_weights
+from rtlr.methods.bptt import BPTT, backward_pass
+from rtlr.methods.tape import Tape, with_fixed_weights
 from rtlr.network import arguments
 from rtlr.network.forward import advance
 from rtlr.network.initial import key_data
@@ -33,6 +34,8 @@ class Objective(Static):
         """The summed error, the totals and the last trace, for steps with time first."""
         net, length = self.net, len(steps.inputs)
         method = self.method._for_sequences_of(length, None)
+        if isinstance(method, BPTT) and method._window >= length > 0:
+            return self._in_one_pass(params, steps, batch_size, key)
         trace = with_fixed_weights(net._graph, method.init(net, params, batch_size, key), params)
 
         def step(carry: tuple[Any, Totals], now: tuple[Steps, Array]) -> tuple[Any, Array]:
@@ -47,6 +50,16 @@ class Objective(Static):
         )
         return errors.sum(), totals, trace
 
+    def _in_one_pass(
+        self, params: Params, steps: Steps, batch_size: int | None, key: Any
+    ) -> tuple[Array, Totals, Any]:
+        graph, state = self.net._graph, self.net.init_state(params, batch_size, key)
+        tape, state, ys = Tape.of_sequence(graph, params, state, steps.inputs, steps.resets)
+        error, dys = jax.value_and_grad(self.loss.error)(ys, steps.targets)
+        tape = tape.replace(errors=dys.reshape(tape.errors.shape))
+        count = losses.count(steps.targets)
+        return error, backward_pass(graph, tape, count, Totals.empty(params)), state
+
     def predictions(
         self, params: Params, steps: Steps, batch_size: int | None, key: Any, train: bool
     ) -> Array:
@@ -58,7 +71,9 @@ class Objective(Static):
     def value(
         self, params: Params, steps: Steps, batch_size: int | None, key: Any, train: bool
     ) -> Array:
-        error = self.loss.error(self.predictions(params, steps, batch_size, key, train), steps.targets)
+        error = self.loss.error(
+            self.predictions(params, steps, batch_size, key, train), steps.targets
+        )
         return losses.mean(error, losses.count(steps.targets), 0)
 
 
@@ -87,11 +102,11 @@ def value_and_grad(
     """
     checked_loss = losses.as_loss(net, loss)
     objective = Objective(net, as_method(method), checked_loss)
-    arguments.check_params(net._graph, params)
+    dtype = arguments.dtype_of(params)
     inputs = arguments.as_array("inputs", inputs)
     batch_size = arguments.batch_size_of(net._graph, inputs)
     given = {"inputs": inputs, "targets": targets, "resets": resets}
-    steps = checked_steps(net, checked_loss, given, batch_size, params.dtype)
+    steps = checked_steps(net, checked_loss, given, batch_size, dtype)
     return _value_and_grad(objective, params, steps, None if key is None else key_data(key))
 
 

@@ -189,12 +189,8 @@ class Learner(Static):
     def _checked(self, state: Any, given: dict[str, Any], timed: bool) -> tuple[Steps, int | None]:
         if not isinstance(state, LearnerState):
             raise ValueError(f"state: expected one from learner.init, got {type(state).__name__}")
-        if not isinstance(state.params, Params):
-            arguments.check_params(self._net._graph, state.params)
-        batch_size = state.network.batch_size
-        steps = checked_steps(
-            self._net, self._loss, given, batch_size, state.params.dtype, timed=timed
-        )
+        batch_size, dtype = state.network.batch_size, arguments.dtype_of(state.params)
+        steps = checked_steps(self._net, self._loss, given, batch_size, dtype, timed=timed)
         return steps, batch_size
 
     def _scan(
@@ -229,7 +225,9 @@ class Learner(Static):
 
     def _learn_now(self, carry: _Carry, y: Array, targets: Targets) -> _Carry:
         count = losses.count(targets)
-        value, dy = jax.value_and_grad(lambda y: losses.mean(self._loss.error(y, targets), count, 0))(y)
+        value, dy = jax.value_and_grad(
+            lambda y: losses.mean(self._loss.error(y, targets), count, 0)
+        )(y)
         grads = self._method.gradient(self._net, carry.trace, dy)
         return self._update(carry, grads, value, count)
 

@@ -21,9 +21,7 @@ def check_optimizer(optimizer: Any) -> None:
 
 def init_optimizer(optimizer: Any, params: Params) -> PyTree:
     # Copies, with fixed dtypes: a state can be donated, and a second call finds the first's code.
-    return jax.tree.map(
-        lambda leaf: jnp.array(leaf, jnp.result_type(leaf)), optimizer.init(params)
-    )
+    return jax.tree.map(lambda leaf: jnp.array(leaf, jnp.result_type(leaf)), optimizer.init(params))
 
 
 def propose(

@@ -1,0 +1,1 @@
+"""Pictures. Each function takes an optional `ax` and returns its figure."""

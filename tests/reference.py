@@ -1,0 +1,175 @@
+"""An independent reference, in NumPy, that imports neither rtlr nor JAX.
+
+It has no derivative code either. Each parameter is moved by a tiny imaginary step, along a
+leading axis of directions, and the imaginary part of any result is then its exact derivative
+(Squire and Trapp, 1998). Carrying the imaginary parts on across updates is RTRL. Dropping them
+a window back is truncated BPTT.
+
+A spec is (layers, connections): {name: {"size": ..., ...}} and {(source, target): {...}}.
+Parameters are {("weights", pair) | ("biases", name) | ("layers", name, key): array}.
+"""
+
+import numpy as np
+
+TINY = 1e-40
+
+
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+def softmax(x):
+    e = np.exp(x - x.real.max(-1, keepdims=True))
+    return e / e.sum(-1, keepdims=True)
+
+
+ACTIVATIONS = {
+    "identity": lambda x: x,
+    "tanh": np.tanh,
+    "relu": lambda x: x * (x.real > 0),
+    "sigmoid": sigmoid,
+    "softmax": softmax,
+    "sin": np.sin,
+    "elliott": lambda x: 1.75 * x / (1 + 1.75 * x * np.sign(x.real)),
+    "clipped": lambda x: np.where(abs(x.real) < 1, 1.5 * x, 1.5 * np.sign(x.real)),
+}
+
+
+def dense(layer, net, previous, **unused):
+    leak = layer.get("leak", 1.0)
+    return (1 - leak) * previous + leak * ACTIVATIONS[layer.get("activation", "identity")](net), 0
+
+
+CELLS = {"Dense": dense}
+
+
+def width(layer):
+    return layer["size"]
+
+
+def step(spec, params, state, x, reset):
+    """The state is {name: (outputs so far, newest first; memory)}, all (directions, streams, n)."""
+    layers, connections = spec
+    names = list(layers)
+    keep = 1.0 - np.asarray(reset, float)[None, :, None]
+    past = {name: [keep * value for value in state[name][0]] for name in state}
+    now, new = {names[0]: x[None]}, {}
+
+    def read(source, delay):
+        if delay == 0:
+            return now[source]
+        if delay <= len(past.get(source, ())):
+            return past[source][delay - 1]
+        return np.zeros((1, len(x), width(layers[source])))
+
+    for name in names[1:]:
+        products = {}
+        for (source, target), options in connections.items():
+            if target == name:
+                default = (int(names.index(source) >= names.index(target)),)
+                taps = [read(source, delay) for delay in options.get("delays", default)]
+                weight = params.get(("weights", (source, target)))
+                products[source] = product(options, taps, weight)
+        net = sum(products.values())
+        if ("biases", name) in params:
+            net = net + params["biases", name][:, None]
+        now[name], new[name] = CELLS[layers[name].get("kind", "Dense")](
+            layer=layers[name],
+            net=net,
+            previous=read(name, 1),
+            memory=keep * state[name][1] if name in state else 0,
+            recurrent=products.get(name, 0 * net),
+            own={
+                key[2]: value[:, None]
+                for key, value in params.items()
+                if key[:2] == ("layers", name)
+            },
+        )
+    state = {name: ([now[name], *past.get(name, ())][:8], new.get(name, 0)) for name in names}
+    return state, now
+
+
+def product(options, taps, weight):
+    kind = options.get("kind", "full")
+    if kind == "identity":
+        return sum(taps)
+    weight = weight * options.get("mask", 1)
+    blocks = np.split(weight, len(taps), axis=1)
+    if kind == "elementwise":
+        return sum(
+            np.tile(tap, block.shape[-1] // tap.shape[-1]) * block[:, None]
+            for tap, block in zip(taps, blocks, strict=True)
+        )
+    return sum(tap @ block for tap, block in zip(taps, blocks, strict=True))
+
+
+def nudged(params, amount=TINY):
+    """The parameters once for each of their numbers, with that number moved."""
+    total, start, moved = sum(value.size for value in params.values()), 0, {}
+    for key, value in params.items():
+        directions = np.eye(total)[:, start : start + value.size].reshape(total, *value.shape)
+        moved[key], start = value + 1j * amount * directions, start + value.size
+    return moved
+
+
+def slopes(params, result):
+    """The derivatives in a (directions, ...) result, as {key: (..., *the parameter's shape)}."""
+    total = sum(value.size for value in params.values())
+    flat = np.moveaxis(np.broadcast_to(result.imag, (total, *result.shape[1:])), 0, -1) / TINY
+    pieces = np.split(flat, np.cumsum([value.size for value in params.values()])[:-1], axis=-1)
+    return {
+        key: piece.reshape(*flat.shape[:-1], *value.shape)
+        for (key, value), piece in zip(params.items(), pieces, strict=True)
+    }
+
+
+def error(loss, y, target):
+    """The summed error for each direction, and the count of targets."""
+    if loss == "mse":
+        present = ~np.isnan(target)
+        return ((y[:, present] - target[present]) ** 2).sum(-1), present.sum()
+    present = target >= 0
+    chosen = softmax(y)[:, np.flatnonzero(present), target[present]]
+    return -np.log(chosen).sum(-1), present.sum()
+
+
+def held_still(spec, key):
+    layers, connections = spec
+    return (connections if key[0] == "weights" else layers)[key[1]].get("frozen", False)
+
+
+def learn(spec, params, xs, ys, resets, loss="mse", rate=0.0, every=None, window=None, stride=1):
+    """SGD on (streams, time, ...), with an update `every` so many steps, or one at the end.
+
+    Without a window the gradient is RTRL's. Gives the last parameters, the predictions, the
+    last (loss, gradient) and the last outputs of all layers.
+    """
+    length, output = xs.shape[1], list(spec[0])[-1]
+    states, used, predictions = [{}], [], []
+    total, count, last_pass, last = 0j, 0, 0, None
+    for t in range(length):
+        used.append(params)
+        amount = 0 if window else TINY
+        state, now = step(spec, nudged(params, amount), states[-1], xs[:, t], resets[:, t])
+        states.append(state)
+        predictions.append(now[output][0].real)
+        closing = every is None and t == length - 1
+        if window is None:
+            summed, counted = error(loss, now[output], ys[:, t])
+            total, count = total + summed, count + counted
+        elif (t + 1) % stride == 0 or closing:
+            first = max(0, t + 1 - window)
+            state = states[first]
+            for s in range(first, t + 1):
+                state, again = step(spec, nudged(used[s]), state, xs[:, s], resets[:, s])
+                if s >= last_pass:
+                    summed, counted = error(loss, again[output], ys[:, s])
+                    total, count = total + summed, count + counted
+            last_pass = t + 1
+        if closing or (every and (t + 1) % every == 0):
+            mean = np.atleast_1d(total / max(count, 1))
+            grads = {k: g * (not held_still(spec, k)) for k, g in slopes(params, mean).items()}
+            last = mean[0].real, grads
+            params = {key: value - rate * grads[key] for key, value in params.items()}
+            total, count = 0j, 0
+    return params, np.stack(predictions, 1), last, now
