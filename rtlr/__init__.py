@@ -1,5 +1,13 @@
 """Exact real-time recurrent learning and backpropagation through time on any graph of layers."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from rtlr.data.benchmarks import LaserTask, MackeyGlassTask, NARMA10Task
+from rtlr.data.files import TableTask, TextTask
+from rtlr.data.synthetic import AddTask, AnBnTask, AThenBTask, CopyTask, DelayedXORTask, MimicTask
+from rtlr.data.table import read_table
+from rtlr.data.task import Facts, Series, Task
 from rtlr.methods.base import Method
 from rtlr.methods.bptt import BPTT
 from rtlr.methods.rtrl import RTRL
@@ -10,6 +18,85 @@ from rtlr.network.layers.dense import Dense
 from rtlr.network.layers.input import Input
 from rtlr.network.network import Network
 from rtlr.network.params import NetworkState, Params
+from rtlr.training.checkpoints import load_state, save_state
 from rtlr.training.fit import FitResult, fit
 from rtlr.training.gradients import value_and_grad
 from rtlr.training.learner import Learner, LearnerState
+from rtlr.training.model import Model, Scaling
+from rtlr.training.scores import score
+
+if TYPE_CHECKING:
+    from rtlr.plots.diagram import plot_network
+    from rtlr.plots.predictions import plot_predictions
+    from rtlr.plots.sensitivities import plot_sensitivities
+    from rtlr.runner.apply import predict_file
+    from rtlr.runner.experiment import run_experiment
+    from rtlr.runner.results import Results
+
+# These need pandas or matplotlib, which are slow to import, so they load on first use.
+_LATE = {
+    "plot_network": "rtlr.plots.diagram",
+    "plot_predictions": "rtlr.plots.predictions",
+    "plot_sensitivities": "rtlr.plots.sensitivities",
+    "predict_file": "rtlr.runner.apply",
+    "run_experiment": "rtlr.runner.experiment",
+    "Results": "rtlr.runner.results",
+}
+
+__all__ = [
+    "BPTT",
+    "RTRL",
+    "AThenBTask",
+    "AddTask",
+    "AnBnTask",
+    "ClippedLinear",
+    "Connection",
+    "CopyTask",
+    "DelayedXORTask",
+    "Dense",
+    "Dropout",
+    "Elliott",
+    "Facts",
+    "FitResult",
+    "Input",
+    "LaserTask",
+    "Layer",
+    "Learner",
+    "LearnerState",
+    "MackeyGlassTask",
+    "Method",
+    "MimicTask",
+    "Model",
+    "NARMA10Task",
+    "Network",
+    "NetworkState",
+    "Now",
+    "Params",
+    "Results",
+    "Scaling",
+    "Series",
+    "TableTask",
+    "Task",
+    "TextTask",
+    "fit",
+    "load_state",
+    "plot_network",
+    "plot_predictions",
+    "plot_sensitivities",
+    "predict_file",
+    "read_table",
+    "run_experiment",
+    "save_state",
+    "score",
+    "value_and_grad",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LATE:
+        raise AttributeError(f"module 'rtlr' has no attribute {name!r}")
+    return getattr(importlib.import_module(_LATE[name]), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

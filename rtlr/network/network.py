@@ -130,6 +130,12 @@ class Network(Static):
         key = None if key is None else initial.key_data(key)
         return _go(self, params, state, inputs, resets, key, bool(train), timed)
 
+    def _repr_png_(self) -> bytes:
+        """A notebook shows the diagram."""
+        from rtlr.plots.diagram import plot_network
+
+        return plot_network(self)._repr_png_()  # type: ignore[attr-defined]
+
     def __repr__(self) -> str:
         graph = self._graph
         width = max(map(len, graph.names))

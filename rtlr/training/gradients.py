@@ -1,5 +1,6 @@
 """The loss and its gradient over whole sequences, at fixed weights."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -60,21 +61,25 @@ class Objective(Static):
         count = losses.count(steps.targets)
         return error, backward_pass(graph, tape, count, Totals.empty(params)), state
 
-    def predictions(
-        self, params: Params, steps: Steps, batch_size: int | None, key: Any, train: bool
-    ) -> Array:
-        def step(state: Any, data: Steps) -> tuple[Any, Array]:
-            return advance(self.net._graph, params, state, data.inputs, data.reset, train)[:2]
-
-        return lax.scan(step, self.net.init_state(params, batch_size, key), steps)[1]
-
     def value(
         self, params: Params, steps: Steps, batch_size: int | None, key: Any, train: bool
     ) -> Array:
         error = self.loss.error(
-            self.predictions(params, steps, batch_size, key, train), steps.targets
+            predictions_of(self.net, params, steps, batch_size, key, train), steps.targets
         )
         return losses.mean(error, losses.count(steps.targets), 0)
+
+
+@partial(jax.jit, static_argnames=("batch_size", "train"))
+def predictions_of(
+    net: Network, params: Params, steps: Steps, batch_size: int | None, key: Any, train: bool
+) -> Array:
+    """From rest, for checked steps with time first, which may hold padding."""
+
+    def step(state: Any, data: Steps) -> tuple[Any, Array]:
+        return advance(net._graph, params, state, data.inputs, data.resets, train)[:2]
+
+    return lax.scan(step, net.init_state(params, batch_size, key), steps)[1]
 
 
 def value_and_grad(

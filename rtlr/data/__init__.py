@@ -1,0 +1,1 @@
+"""Tasks and files. This package knows nothing of networks."""

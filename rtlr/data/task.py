@@ -1,0 +1,120 @@
+"""What a task is: a seeded stream of inputs and targets, made a chunk at a time."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+CHUNK = 4096
+
+
+class Series(NamedTuple):
+    """Steps of one stream, time first. Class ids have no feature axis.
+
+    Attributes:
+        targets: NaN, or a negative class id, for none.
+        resets: true where a step starts a new sequence.
+    """
+
+    inputs: np.ndarray
+    targets: np.ndarray
+    resets: np.ndarray
+
+    @classmethod
+    def unbroken(cls, inputs: np.ndarray, targets: np.ndarray) -> "Series":
+        return cls(inputs, targets, np.zeros(len(inputs), bool))
+
+    @classmethod
+    def sequence(cls, inputs: np.ndarray, targets: np.ndarray) -> "Series":
+        return cls(inputs, targets, np.arange(len(inputs)) == 0)
+
+    @classmethod
+    def join(cls, parts: Sequence["Series"]) -> "Series":
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+
+    @property
+    def steps(self) -> int:
+        return len(self.inputs)
+
+    def between(self, start: int, stop: int | None) -> "Series":
+        return Series(*(array[start:stop] for array in self))
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What a network and a score need to know of a task.
+
+    Attributes:
+        inputs, outputs: the numbers of features, or of classes.
+        loss: "mse" or "cross_entropy".
+        optimum: the lowest expected loss, where it is known.
+        horizon: how many steps after its input a target arrives.
+        class_ids: whether the inputs are class ids.
+        in_own_units: whether the numbers need scaling before a network sees them.
+        test_steps: the length of a test record, if the stream ends with one.
+        input_names, target_names: what the features, or the classes, are called.
+    """
+
+    steps: int
+    inputs: int
+    outputs: int
+    loss: str = "mse"
+    optimum: float | None = None
+    horizon: int = 0
+    class_ids: bool = False
+    in_own_units: bool = False
+    test_steps: int | None = None
+    input_names: tuple[str | int, ...] = ()
+    target_names: tuple[str | int, ...] = ()
+
+
+class Task(ABC):
+    """Base of all tasks. Subclass it as a frozen dataclass, with `facts` and `chunks`."""
+
+    if TYPE_CHECKING:
+
+        @property
+        def facts(self) -> Facts: ...
+
+    @abstractmethod
+    def chunks(self, seed: int) -> Iterator[Series]:
+        """The stream, in pieces of any length. It may go on past `facts.steps`, or for ever."""
+
+    def sample(self, seed: int = 0) -> Series:
+        """All the steps at once: `inputs, targets, resets = task.sample(seed)`."""
+        return Reader(self, seed).take(self.facts.steps)
+
+
+class Reader:
+    """Takes any number of steps at a time from a task, and holds little more than those."""
+
+    def __init__(self, task: Task, seed: int) -> None:
+        self._chunks = task.chunks(seed)
+        self._held = next(self._chunks)
+
+    def take(self, steps: int) -> Series:
+        parts, held = [self._held], self._held.steps
+        while held < steps:
+            chunk = next(self._chunks, None)
+            if chunk is None:
+                raise ValueError(f"the task's chunks ended {steps - held} steps before facts.steps")
+            parts.append(chunk)
+            held += chunk.steps
+        joined = Series.join(parts) if len(parts) > 1 else self._held
+        self._held = joined.between(steps, None)
+        return joined.between(0, steps)
+
+    def skip(self, steps: int) -> None:
+        for start in range(0, steps, CHUNK):
+            self.take(min(CHUNK, steps - start))
+
+
+def forecasting(inputs: Any, targets: Any, horizon: int) -> Series:
+    """Pairs each input with the target `horizon` steps later."""
+    if horizon >= len(inputs):
+        raise ValueError(
+            f"horizon: expected fewer steps than the data's {len(inputs)}, got {horizon}"
+        )
+    return Series.unbroken(inputs[: len(inputs) - horizon], targets[horizon:])

@@ -1,0 +1,186 @@
+"""Pictures that compare the runs of an experiment, from its tidy tables."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, StrMethodFormatter
+
+from rtlr.plots import style
+
+_DASHES = ("-", "--", ":", "-.", (0, (6, 1, 1, 1, 1, 1)), (0, (8, 3)))
+_MARKERS = "os^Dv<>P"
+_WORDS = {"nmse": "NMSE", "rmse": "RMSE"}
+
+
+def looks(summary: pd.DataFrame, key: str = "run") -> dict[str, dict[str, Any]]:
+    """A method has its colour. Its runs differ in their dashes and markers."""
+    found = {}
+    for method, rows in summary.groupby("method", sort=False):
+        for i, run in enumerate(rows[key].unique()):
+            found[run] = {
+                "color": style.colour_of(method),
+                "linestyle": _DASHES[i % len(_DASHES)],
+                "marker": _MARKERS[i % len(_MARKERS)],
+            }
+    return found
+
+
+def guides(summary: pd.DataFrame, score: str) -> dict[str, float]:
+    """The baseline and the optimum for a score, where all the runs share them."""
+    measure = score.partition("_")[2]
+    columns = {"repeating the last value": f"baseline_{measure}", "optimum": "optimum"}
+    found = {}
+    for name, column in columns.items():
+        if column in summary and (column != "optimum" or measure == "loss"):
+            medians = summary.groupby("run")[column].median()
+            if medians.notna().all() and np.allclose(medians, medians.iloc[0]):
+                found[name] = float(medians.iloc[0])
+    return found
+
+
+def _draw_guides(
+    ax: Axes, summary: pd.DataFrame, score: str, vertical: bool = False
+) -> dict[str, Any]:
+    draw = ax.axvline if vertical else ax.axhline
+    return {
+        f"{name} ({value:.4g})": draw(
+            value, c=style.GUIDE, lw=1, ls=":" if name == "optimum" else "--"
+        )
+        for name, value in guides(summary, score).items()
+        if value > 0
+    }
+
+
+def _scale(ax: Axes, values: Any, summary: pd.DataFrame, score: str, axis: str = "y") -> None:
+    values = np.append(np.asarray(values, float), list(guides(summary, score).values()))
+    positive = values[np.isfinite(values) & (values > 0)]
+    if positive.size and "accuracy" not in score:
+        style.log_if_wide(ax, positive.min(), positive.max(), axis)
+
+
+def _words(column: str) -> str:
+    return " ".join(_WORDS.get(word, word) for word in column.split("_"))
+
+
+def _named(run: str, rows: pd.DataFrame) -> str:
+    failed = int((rows["status"] != "ok").sum())
+    return f"{run}\n{failed} of {len(rows)} failed" if failed else run
+
+
+def _finite(values: Any) -> np.ndarray:
+    return np.where(np.isfinite(values), values, np.nan)
+
+
+def _spread(values: pd.DataFrame) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each row's median, in which a diverged seed counts, and the range of its finite values."""
+    finite = values.where(np.isfinite(values))
+    return (
+        _finite(values.median(axis=1)),
+        finite.min(axis=1).to_numpy(),
+        finite.max(axis=1).to_numpy(),
+    )
+
+
+def plot_curves(curves: pd.DataFrame, summary: pd.DataFrame, x: str, ax: Axes | None) -> Figure:
+    figure, ax = style.axes(ax, (8.0, 4.2))
+    handles, drawn, starts, look_of = {}, [], [], looks(summary)
+    for run, rows in summary.groupby("run", sort=False):
+        own = curves[curves["run"] == run]
+        losses = own.pivot(index="step", columns="seed", values="loss").dropna(how="all")
+        places = own.groupby("step")[x].median()[losses.index]
+        middle, low, high = _spread(losses)
+        look = look_of[run] | {"marker": look_of[run]["marker"] if len(places) < 10 else None}
+        ax.fill_between(places, low, high, color=look["color"], alpha=0.18, lw=0)
+        (handles[_named(run, rows)],) = ax.plot(places, middle, lw=1.5, **look)
+        drawn += [*low, *high]
+        starts += list(middle[:1])
+    handles |= _draw_guides(ax, summary, "test_loss")
+    # A run on its way to infinity would flatten all the others.
+    ceiling = 100 * np.nanmin([*starts, np.inf])
+    _scale(ax, np.minimum(drawn, ceiling), summary, "test_loss")
+    if np.nanmax([*drawn, 0]) > ceiling > 0:
+        ax.set_ylim(0.7 * np.nanmin(drawn), ceiling)
+    if x == "step":
+        ax.xaxis.set_major_formatter(EngFormatter(sep=""))
+    ax.set_xlim(left=0)
+    ax.set(xlabel="steps" if x == "step" else "seconds for one seed", ylabel="loss while learning")
+    seeds = summary["seed"].nunique()
+    ax.set_title(f"Median and range of {seeds} seeds" * (seeds > 1), loc="left", fontsize="medium")
+    style.legend(ax, list(handles.values()), list(handles))
+    return figure
+
+
+def plot_scores(summary: pd.DataFrame, score: str, ax: Axes | None) -> Figure:
+    runs = summary.groupby("run", sort=False)
+    figure, ax = style.axes(ax, (8.0, min(1.5 + 0.45 * runs.ngroups, 40)))
+    for place, (_, rows) in enumerate(runs):
+        colour = style.colour_of(rows["method"].iloc[0])
+        offsets = np.linspace(-0.15, 0.15, len(rows)) * (len(rows) > 1)
+        ax.scatter(_finite(rows[score]), place + offsets, color=colour, s=22, alpha=0.7, lw=0)
+        ax.plot(_finite([rows[score].median()] * 2), [place - 0.3, place + 0.3], c=colour, lw=2)
+    ax.set_yticks(range(runs.ngroups), [style.literal(_named(*run)) for run in runs])
+    ax.set(ylim=(runs.ngroups - 0.5, -0.5), xlabel=_words(score))
+    ax.set_title("Each seed, and the median", loc="left", fontsize="medium")
+    if handles := _draw_guides(ax, summary, score, vertical=True):
+        style.legend(ax, list(handles.values()), list(handles))
+    _scale(ax, summary[score], summary, score, "x")
+    return figure
+
+
+def plot_sweep(
+    summary: pd.DataFrame, by: str, swept: list[str], score: str, ax: Axes | None
+) -> Figure:
+    figure, ax = style.axes(ax, (8.0, 4.2))
+    summary = summary[summary[by].notna() & (summary["status"] != "not finished")].copy()
+    others = [key for key in swept if key != by]
+    summary["line"] = [
+        ", ".join(
+            [row["name"], *(f"{k.rpartition('.')[2]}={row[k]}" for k in others if pd.notna(row[k]))]
+        )
+        for _, row in summary.iterrows()
+    ]
+    is_number = summary[by].dtype.kind in "iuf"
+    values = sorted(summary[by].unique()) if is_number else list(summary[by].unique())
+    place_of = {value: value if is_number else i for i, value in enumerate(values)}
+    handles, look_of = {}, looks(summary, "line")
+    for line, rows in summary.groupby("line", sort=False):
+        scores = rows.assign(place=rows[by].map(place_of)).pivot(
+            index="place", columns="seed", values=score
+        )
+        middle, low, high = _spread(scores)
+        ax.vlines(scores.index, low, high, color=look_of[line]["color"], alpha=0.5, lw=1.2)
+        (handles[_named(line, rows)],) = ax.plot(scores.index, middle, ms=5, **look_of[line])
+    handles |= _draw_guides(ax, summary, score)
+    _scale(ax, summary[score], summary, score)
+    if is_number and 0 < 10 * values[0] <= values[-1]:
+        ax.set_xscale("log")
+        ax.tick_params(axis="x", which="minor", bottom=False, labelbottom=False)
+    ax.set_xticks(
+        list(place_of.values()), [f"{v:g}" if is_number else style.literal(v) for v in values]
+    )
+    ax.set(xlabel=style.literal(by), ylabel=_words(score))
+    ax.set_title("Median and range of the seeds", loc="left", fontsize="medium")
+    style.legend(ax, list(handles.values()), list(handles))
+    return figure
+
+
+def plot_costs(summary: pd.DataFrame, cost: str, score: str, ax: Axes | None) -> Figure:
+    figure, ax = style.axes(ax, (8.0, 4.2))
+    handles, look_of = {}, looks(summary)
+    for run, rows in summary.groupby("run", sort=False):
+        middle, low, high = _spread(rows[[score]].T)
+        look, place = look_of[run] | {"linestyle": ""}, [rows[cost].median()]
+        ax.vlines(place, low, high, color=look["color"], alpha=0.5, lw=1.2)
+        (handles[_named(run, rows)],) = ax.plot(place, middle, ms=7, **look)
+    handles |= _draw_guides(ax, summary, score)
+    _scale(ax, summary[score], summary, score)
+    style.log_if_wide(ax, summary[cost].min(), summary[cost].max(), "x")
+    is_time = cost == "run_seconds"
+    ax.xaxis.set_major_formatter(StrMethodFormatter("{x:g}") if is_time else EngFormatter("B"))
+    ax.set(xlabel="seconds for one seed" if is_time else "size of the state", ylabel=_words(score))
+    ax.set_title("Median and range of the seeds", loc="left", fontsize="medium")
+    style.legend(ax, list(handles.values()), list(handles))
+    return figure

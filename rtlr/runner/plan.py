@@ -1,0 +1,200 @@
+"""One run, built and checked: all that is needed to train it."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any, Literal
+
+import jax.numpy as jnp
+import numpy as np
+
+from rtlr.checks import check_between, check_count
+from rtlr.data.table import check_size
+from rtlr.data.task import Reader, Task
+from rtlr.network.description import description_of
+from rtlr.runner import parts
+from rtlr.runner.build import ConfigError, at, call, table
+from rtlr.runner.config import FILE_KEYS, Variant
+from rtlr.settings import as_data
+from rtlr.training import losses
+from rtlr.training.learner import Learner
+from rtlr.training.model import Scaling
+
+_SCALING_STEPS = 100_000
+
+
+@dataclass(frozen=True)
+class Split:
+    """The keys of [data] that say how a stream is cut in time: training, validation, test.
+
+    Args:
+        validation, test: shares of the steps. With a test record, `validation` is a share of
+            the rest, and `test` is not given.
+        warmup: how many steps at the start of the test part are not scored.
+        scale: whether to standardise inputs and targets. By default, real data is.
+    """
+
+    validation: float = 0.0
+    test: float | None = None
+    warmup: int = 0
+    scale: bool | None = None
+
+    def __post_init__(self) -> None:
+        check_between("validation", self.validation, 0, 1, "[)")
+        check_between("test", 0.2 if self.test is None else self.test, 0, 1, "()")
+        check_count("warmup", self.warmup, minimum=0)
+
+
+@dataclass(frozen=True)
+class Training:
+    """The [training] table.
+
+    Args:
+        mode: "online" updates along the stream; "offline" updates once a minibatch.
+        epochs: passes over the training part.
+        test: whether the weights are "frozen" after those, or go on "learning" (online only).
+        update_every: online, the steps between updates.
+        batch_size: offline, the sequences in a minibatch.
+        sequence_length: offline, cuts longer sequences into pieces that each start from rest.
+    """
+
+    mode: Literal["online", "offline"] = "online"
+    epochs: int = 1
+    test: Literal["frozen", "learning"] = "frozen"
+    update_every: int | None = None
+    batch_size: int | None = None
+    sequence_length: int | None = None
+    dtype: Literal["float32", "float64"] = "float32"
+
+    def __post_init__(self) -> None:
+        check_count("epochs", self.epochs)
+        modes = {"update_every": "online", "batch_size": "offline", "sequence_length": "offline"}
+        for name, mode in modes.items():
+            check_count(name, getattr(self, name), optional=True)
+            if getattr(self, name) and self.mode != mode:
+                raise ValueError(f'{name} expects mode = "{mode}", got "{self.mode}"')
+        if self.test == "learning" and self.mode != "online":
+            raise ValueError('test = "learning" expects mode = "online", got "offline"')
+
+
+@lru_cache(maxsize=8)
+def _task(settings: str, digests: str) -> Task:
+    """Runs with the same data read their file once."""
+    return parts.task_from(json.loads(settings), parts.field_names(Split))
+
+
+def _digest(file: Any) -> str:
+    with open(file, "rb") as opened:
+        return "sha256:" + hashlib.file_digest(opened, "sha256").hexdigest()
+
+
+class Plan:
+    """Steps before `train_end` are for training, and those from `test_start` for the test."""
+
+    def __init__(self, variant: Variant) -> None:
+        self.variant, settings = variant, variant.settings
+        try:
+            for section in ("data", "network", "method", "optimizer"):
+                if section not in settings:
+                    raise ConfigError(section, f"run {variant.name!r} needs this table")
+            self.training: Training = call(
+                Training, table(settings.get("training", {}), "training"), "training"
+            )
+            self.method, self.kind = parts.method_from(settings["method"])
+            self.optimizer = parts.optimizer_from(settings["optimizer"])
+            self._load_data(table(settings["data"], "data"))
+            self.net = parts.network_from(settings["network"], self.facts)
+            with at("network"):
+                self.loss = losses.as_loss(self.net, self.facts.loss)
+        except ConfigError as error:
+            raise ConfigError(variant.place_of(error.path), error.problem) from error
+
+    def _load_data(self, data: dict[str, Any]) -> None:
+        keys = [key for key in parts.field_names(Split) if key in data]
+        self.split: Split = call(Split, {key: data.pop(key) for key in keys}, "data")
+        self._digests = {}
+        for key in FILE_KEYS:
+            if isinstance(data.get(key), str):
+                with at(f"data.{key}"):
+                    check_size(Path(data[key]))
+                    self._digests[key] = _digest(data[key])
+        with at("data"):
+            text = json.dumps(data)
+            self.task = (
+                _task(text, str(self._digests)) if self._digests else _task.__wrapped__(text, "")
+            )
+            self.facts = self.task.facts
+            self._cut()
+
+    def _cut(self) -> None:
+        facts, split = self.facts, self.split
+        if facts.test_steps is None:
+            test = split.test or 0.2
+            shares = 1 - test - split.validation, 1 - test
+            cuts = [int(round(share * facts.steps, 6)) for share in shares]
+        elif split.test is None:
+            rest = facts.steps - facts.test_steps
+            cuts = [int(round((1 - split.validation) * rest, 6)), rest]
+        else:
+            raise ValueError("expected a test share or a test record, got both")
+        self.train_end, self.test_start = (self._sequence_start(max(cut, 0)) for cut in cuts)
+        # A forecast may rest only on targets that have arrived, so learning runs this far behind.
+        self.lag = max(facts.horizon - 1, 0)
+        lengths = {
+            "training": self.train_end - self.lag,
+            "test": facts.steps - self.test_start - split.warmup,
+        }
+        if split.validation:
+            lengths["validation"] = self.test_start - self.lag - self.train_end
+        for part, length in lengths.items():
+            if length < 1:
+                raise ValueError(
+                    f"of {facts.steps} steps, with a horizon of {facts.horizon} and a warmup of "
+                    f"{split.warmup}, none is left for the {part} part"
+                )
+
+    def _sequence_start(self, step: int) -> int:
+        """A file's sequences are not cut in two."""
+        if getattr(self.task, "sequence", None) is None:
+            return step
+        starts = np.append(np.flatnonzero(self.task.sample().resets), self.facts.steps)
+        return int(starts[np.abs(starts - step).argmin()])
+
+    @property
+    def dtype(self) -> Any:
+        return jnp.dtype(self.training.dtype)
+
+    @cached_property
+    def learner(self) -> Learner:
+        return Learner(
+            self.net, self.method, self.optimizer, self.facts.loss, self.training.update_every
+        )
+
+    def scalings(self, seed: int) -> tuple[Scaling | None, Scaling | None]:
+        """For inputs and targets, from what is known at the end of training."""
+        facts = self.facts
+        if not (facts.in_own_units if self.split.scale is None else self.split.scale):
+            return None, None
+        # A file is in memory already. Of an endless task, the start is sample enough.
+        steps = self.train_end if self._digests else min(self.train_end, _SCALING_STEPS)
+        known = Reader(self.task, seed).take(steps)
+        return (
+            None if facts.class_ids else Scaling.of(known.inputs),
+            Scaling.of(known.targets[: self.train_end - self.lag]) if facts.loss == "mse" else None,
+        )
+
+    def resolved(self) -> dict[str, Any]:
+        """The settings with their defaults filled in, and files named by their contents."""
+        return {
+            "data": as_data(self.task)
+            | as_data(self.split)
+            | {"kind": type(self.task).__name__}
+            | self._digests,
+            "network": description_of(self.net)
+            | {"written": self.variant.settings["network"]["connections"]},
+            "method": as_data(self.method),
+            "optimizer": self.variant.settings["optimizer"],
+            "training": {k: v for k, v in as_data(self.training).items() if k != "kind"},
+        }
