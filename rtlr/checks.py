@@ -9,7 +9,9 @@ from typing import Any
 def unknown(what: str, name: object, known: Iterable[object]) -> str:
     """The message for a name that is not among `known`, with the nearest one that is."""
     names = {str(option).lower(): str(option) for option in known}
-    nearest = difflib.get_close_matches(str(name).lower(), names, n=1, cutoff=0.5)
+    typed = str(name).lower()
+    swapped_letters = [option for option in names if sorted(option) == sorted(typed)]
+    nearest = swapped_letters or difflib.get_close_matches(typed, names, n=1, cutoff=0.5)
     hint = f" Did you mean {names[nearest[0]]!r}?" if nearest else ""
     options = f" Expected one of: {', '.join(names.values())}." if 0 < len(names) <= 24 else ""
     return f"unknown {what} {name!r}.{hint}{options}"

@@ -1,3 +1,8 @@
+import os
+
+# Tests spend their time compiling small programs, and this halves it.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+
 import jax
 import matplotlib
 import pytest

@@ -43,8 +43,11 @@ def to_numbers(
     decimal: str | None,
     thousands: str | None,
     complain: Complain,
-) -> dict[object, np.ndarray]:
-    """Converts columns of cells. Each is handled as one text, a line a cell, for speed."""
+) -> tuple[dict[object, np.ndarray], str | None]:
+    """Columns of cells as numbers, and their decimal mark if they leave no doubt of it.
+
+    Each column is handled as one text, a line a cell, for speed.
+    """
     texts = {}
     for key, cells in columns.items():
         cells = [cell.strip() for cell in cells]
@@ -53,8 +56,9 @@ def to_numbers(
         texts[key] = text.replace("\u2212", "-").replace(
             thousands or "\0", "" if thousands else "\0"
         )
+    is_certain = True
     if decimal is None:
-        decimal = _decimal_mark(texts, separator, thousands, complain)
+        decimal, is_certain = _decimal_mark(texts, separator, thousands, complain)
     numbers = {}
     for key, text in texts.items():
         if decimal == ",":
@@ -65,22 +69,22 @@ def to_numbers(
         numbers[key] = np.array([cell or "nan" for cell in text.split("\n")], float)
         if np.isinf(numbers[key]).any():
             complain(key, int(np.isinf(numbers[key]).argmax()), "is too large for a float")
-    return numbers
+    return numbers, decimal if is_certain else None
 
 
 def _decimal_mark(
     texts: Mapping[object, str], separator: str, thousands: str | None, complain: Complain
-) -> str:
+) -> tuple[str, bool]:
     if thousands in (".", ","):
-        return "," if thousands == "." else "."
+        return "," if thousands == "." else ".", True
     commas, points = (sum(text.count(mark) for text in texts.values()) for mark in ",.")
     mark = "," if commas > points else "."
     if not commas + points or (mark == "." and separator != ";"):
-        return mark
+        return mark, separator != ";"
     escaped = re.escape(mark)
     grouped = rf"[-+]?[1-9]\d{{0,2}}{escaped}\d{{3}}$"
     if any(re.search(rf"^(?!{grouped}).*{escaped}", text, re.M) for text in texts.values()):
-        return mark
+        return mark, True
     # Every mark has three digits after it. Between semicolons that is usually a fixed
     # precision, unless whole numbers stand in the same column.
     for key, text in texts.items():
@@ -91,7 +95,7 @@ def _decimal_mark(
                 text.count("\n", 0, found.start()),
                 f"can be read two ways. Say which with decimal={mark!r} or thousands={mark!r}",
             )
-    return mark
+    return mark, False
 
 
 def _not_a_number(cell: str, decimal: str) -> str:

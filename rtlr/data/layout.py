@@ -82,7 +82,10 @@ def find_layout(
         raise ValueError("it has no rows of numbers")
     chosen = separator or _separator(content[:_SAMPLE], wanted, decimal)
     layout = _Search(lines, content, chosen, missing).layout(wanted, header)
-    if separator is None and chosen == SPACES and not layout.names:
+    named = {normal(name) for name in wanted if isinstance(name, str)} <= set(
+        map(normal, layout.names)
+    )
+    if separator is None and chosen == SPACES and not (layout.names and named):
         # Aligned columns may have names, or dates, with single spaces in them.
         widths = {len(split(line.text, WIDE_SPACES)) for line in layout.body[:_SAMPLE]}
         if len(widths) == 1 and widths != {1}:
@@ -220,6 +223,10 @@ class _Search:
                 return plain[-1], plain[-1].number + 1
             if header is True:
                 return self.content[first], start + 1
+            # Names above wider rows: decimal commas between commas, say. That is an error later.
+            line, kinds = self.content[first - 1], self.kinds_in(self.content[first - 1])
+            if first and self.separator.strip(" ") and kinds.count("text") == len(kinds) > 1:
+                return line, line.number + 1
             self._check_not_numbered(first)
         while first and self.evidence(self.content[first - 1])[0] and self._could_be_row(first - 1):
             first -= 1

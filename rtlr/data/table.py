@@ -1,6 +1,8 @@
 """Reads the user's own data."""
 
+import contextlib
 import io
+import re
 import os
 import zipfile
 from collections.abc import Sequence
@@ -26,6 +28,8 @@ if TYPE_CHECKING:
 
 SIZE_LIMIT = 10**9
 Column = str | int
+_START = 2000
+_POINT = re.compile(r"\.(?<!\.\d\d\.)(?!\d\d\.)")  # one that is not in a date or a time
 
 
 def read_table(
@@ -142,9 +146,7 @@ def _position(column: Column, names: Sequence[str], width: int) -> int:
 def _read_cells(
     layout: Layout, wanted: list[Column] | None, missing: set[str], decimal: Any, thousands: Any
 ) -> Table:
-    import pandas as pd
-
-    names, kinds, body = layout.names, layout.kinds, layout.body
+    names, kinds = layout.names, layout.kinds
     width = max(len(kinds), len(names))
     if wanted is None:
         named = [i < len(names) and bool(names[i]) for i in range(width)]
@@ -159,32 +161,64 @@ def _read_cells(
     labels = {i: names[i] if i < len(names) and names[i] else i for i in positions}
     _check_widths(layout, max(positions) + 1)
 
-    delimiter = with_one_separator("", layout.separator)[1]
-    text = "\n".join(with_one_separator(line.text, layout.separator)[0] for line in body)
-    frame = pd.read_csv(
-        io.StringIO(text.replace("\0", "\ufffd")),
-        sep=delimiter,
-        header=None,
-        usecols=sorted(labels),
-        dtype=object,
-        na_filter=False,
-        skipinitialspace=True,
-        skip_blank_lines=False,
-    )
-
-    def complain(position: Any, row: int, problem: str) -> NoReturn:
-        cell = frame[position].iloc[row].strip()
-        raise ValueError(
-            f"line {body[row].number}, column {labels[position]!r}: {cell!r:.80} {problem}"
-        )
-
-    texts: Any = {i: frame[i].tolist() for i in labels}
-    numbers = cells.to_numbers(texts, missing, layout.separator, decimal, thousands, complain)
+    numbers = _parse(layout, labels, missing, decimal, thousands)
     asked: Any = wanted or positions
     return [
         (column if isinstance(column, str) else labels[i], numbers[i])
         for column, i in zip(asked, positions, strict=True)
     ]
+
+
+def _parse(
+    layout: Layout, labels: dict[int, Column], missing: set[str], decimal: Any, thousands: Any
+) -> dict[Any, np.ndarray]:
+    import pandas as pd
+
+    separator, body = layout.separator, layout.body
+    rows = [line.text for line in body]
+    if not separator.strip(" "):
+        rows = [with_one_separator(row, separator)[0] for row in rows]
+    text = "\n".join(rows).replace("\0", "\ufffd")
+    options = {
+        "sep": with_one_separator("", separator)[1],
+        "header": None,
+        "usecols": sorted(labels),
+        "skipinitialspace": True,
+        "skip_blank_lines": False,
+    }
+
+    def cell_by_cell(count: int | None) -> tuple[dict[Any, np.ndarray], str | None]:
+        frame = pd.read_csv(
+            io.StringIO(text), dtype=object, na_filter=False, nrows=count, **options
+        )
+
+        def complain(position: Any, row: int, problem: str) -> NoReturn:
+            cell = frame[position].iloc[row].strip()
+            raise ValueError(
+                f"line {body[row].number}, column {labels[position]!r}: {cell!r:.80} {problem}"
+            )
+
+        texts: Any = {i: frame[i].tolist() for i in labels}
+        return cells.to_numbers(texts, missing, separator, decimal, thousands, complain)
+
+    # A long file whose start settles the decimal mark goes straight to floats. If that fails,
+    # the slow way finds the cell.
+    if len(rows) > _START and not thousands:
+        with contextlib.suppress(ValueError):
+            mark = cell_by_cell(_START)[1]
+            if mark == "." or (mark == "," and not _POINT.search(text)):
+                gaps = {"na_values": ["", "NA", "NaN", "nan", *missing], "keep_default_na": False}
+                frame = pd.read_csv(
+                    io.StringIO(text),
+                    dtype=float,
+                    decimal=mark,
+                    float_precision="round_trip",
+                    **gaps,
+                    **options,
+                )
+                if not np.isinf(frame.to_numpy()).any():
+                    return {i: frame[i].to_numpy() for i in labels}
+    return cell_by_cell(None)[0]
 
 
 def _check_widths(layout: Layout, needed: int) -> None:

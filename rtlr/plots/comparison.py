@@ -84,11 +84,24 @@ def _spread(values: pd.DataFrame) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     )
 
 
-def plot_curves(curves: pd.DataFrame, summary: pd.DataFrame, x: str, ax: Axes | None) -> Figure:
+def _pooled(curve: pd.DataFrame, points: int) -> pd.DataFrame:
+    """A run's curves with neighbouring points merged, each weighted by its targets."""
+    rank = curve["step"].rank(method="dense") - 1
+    groups = curve.assign(error=curve["loss"] * curve["count"].clip(lower=1)).groupby(
+        ["seed", rank * points // (rank.max() + 1)]
+    )
+    pooled = groups[["step", "seconds"]].max()
+    loss = groups["error"].sum(min_count=1) / groups["count"].sum().clip(lower=1)
+    return pooled.assign(loss=loss).reset_index("seed").reset_index(drop=True)
+
+
+def plot_curves(
+    curves: pd.DataFrame, summary: pd.DataFrame, x: str, points: int, ax: Axes | None
+) -> Figure:
     figure, ax = style.axes(ax, (8.0, 4.2))
     handles, drawn, starts, look_of = {}, [], [], looks(summary)
     for run, rows in summary.groupby("run", sort=False):
-        own = curves[curves["run"] == run]
+        own = _pooled(curves[curves["run"] == run], points)
         losses = own.pivot(index="step", columns="seed", values="loss").dropna(how="all")
         places = own.groupby("step")[x].median()[losses.index]
         middle, low, high = _spread(losses)

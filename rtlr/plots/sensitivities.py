@@ -23,7 +23,7 @@ def plot_sensitivities(
         for source, target in graph.params.weights:
             if target == name:
                 pair = source, target
-                groups[f"{source}\N{RIGHTWARDS ARROW}{target}"] = (
+                groups[f"{source} \N{RIGHTWARDS ARROW} {target}"] = (
                     p[layer].weights[pair],
                     graph.params.weights[pair],
                 )

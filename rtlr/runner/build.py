@@ -38,7 +38,8 @@ def at(path: str) -> Iterator[None]:
     except ConfigError:
         raise
     except (ValueError, TypeError, OSError, OverflowError, ZeroDivisionError) as error:
-        raise ConfigError(path, str(error)) from error
+        problem = str(error).removeprefix(f"{path.rpartition('.')[2]}: ") if path else str(error)
+        raise ConfigError(path, problem) from error
 
 
 def kinds_of(base: type, suffix: str = "") -> dict[str, Any]:

@@ -79,13 +79,15 @@ class Job:
         span = training.epochs * (plan.train_end if self.online else 1)
         held_out = plan.facts.steps - plan.train_end
         self.tally = Tally(plan, self.feed, span + held_out * (training.test == "learning"))
+        self._sequences: Any = (
+            None if self.online else jax.device_put(self.feed.training_sequences())
+        )
         self._compiled: dict[str, Any] = {}
 
     def rehearse(self) -> int:
         """Traces all that training would do, to meet its errors now. Gives the state's bytes."""
+        function, arguments, _ = self._work(next(stages(self.plan)))
         state = jax.eval_shape(jax.vmap(self._init), self._keys)
-        stage = next(stages(self.plan))
-        function, arguments, _ = self._work(stage)
         jax.eval_shape(jax.vmap(function), state, *arguments)
         return self._bytes_of_one(state)
 
@@ -176,10 +178,6 @@ class Job:
     @cached_property
     def _keys(self) -> Array:
         return jnp.stack([jax.random.key(seed) for seed in self.seeds])
-
-    @cached_property
-    def _sequences(self) -> Any:
-        return jax.device_put(self.feed.training_sequences())
 
     @property
     def _batch_size(self) -> int:

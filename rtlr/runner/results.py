@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from rtlr import files
-from rtlr.checks import check_choice
+from rtlr.checks import check_choice, check_count
 from rtlr.plots import comparison, predictions
 from rtlr.runner.config import SECTIONS
 from rtlr.runner.folder import Folder, read_json
@@ -85,10 +85,16 @@ class Results:
         table.insert(0, "seeds ok", runs["status"].agg(lambda s: f"{(s == 'ok').sum()}/{len(s)}"))
         return table.assign(seconds=runs["run_seconds"].median())
 
-    def plot_curves(self, x: Literal["step", "seconds"] = "step", ax: Axes | None = None) -> Figure:
-        """The chosen runs' learning curves: the median, and the range over the seeds."""
+    def plot_curves(
+        self, x: Literal["step", "seconds"] = "step", points: int = 25, ax: Axes | None = None
+    ) -> Figure:
+        """The chosen runs' learning curves: the median, and the range over the seeds.
+
+        Fewer `points`, of the 100 that are recorded, make a smoother curve.
+        """
+        check_count("points", points)
         check_choice("x", x, ("step", "seconds"))
-        return comparison.plot_curves(self.curves, self._chosen, x, ax)
+        return comparison.plot_curves(self.curves, self._chosen, x, points, ax)
 
     def plot_scores(
         self, by: str | None = None, score: str | None = None, ax: Axes | None = None

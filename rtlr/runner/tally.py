@@ -117,6 +117,7 @@ class Tally:
             "step": ends * steps_per_position,
             "seconds": arrays["curve_seconds"] / together,
             "loss": losses,
+            "count": count.astype(int),
         }
         return {"summary": summary, "curve": curve, "predictions": self._predictions(i)}
 

@@ -1,0 +1,145 @@
+import numpy as np
+import pytest
+
+import rtlr
+from rtlr.data import table
+
+CLEAN = "a,b\n1.5,-20\n2.25,30\n3,4e-1\n"
+VALUES = [[-20, 1.5], [30, 2.25], [0.4, 3]]
+NAN = np.nan
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, *arguments, **options):
+        path = tmp_path / "data.csv"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return rtlr.read_table(path, *arguments, **options)
+
+    return read
+
+
+@pytest.mark.parametrize("columns", [["b", "a"], [1, 0]])
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        CLEAN.replace(",", ";"),
+        CLEAN.replace(",", ";").replace(".", ","),
+        CLEAN.replace(",", "\t").replace(".", ","),
+        CLEAN.replace(",", "|"),
+        CLEAN.replace(",", "   ").replace(".", ","),
+        CLEAN.replace(",", " , "),
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace("\n", ",,\n"),
+        CLEAN.replace("\n", "\n\n"),
+        CLEAN.replace("\n", "\n,\n"),
+        CLEAN.replace("-20", "\N{MINUS SIGN}20"),
+        CLEAN.replace("a,b", " A , B "),
+        CLEAN.replace("a,b", "# a,b"),
+        CLEAN.replace("2.25", "# a remark, 5\n2.25"),
+        CLEAN.strip(),
+        "\ufeff" + CLEAN,
+        "Report of 2024\nmade by a logger, model 7\n\n" + CLEAN,
+        "Report,\nStation,12\n" + CLEAN,
+        "sep=;\n" + CLEAN.replace(",", ";"),
+        CLEAN + "\nSource: a logger, in 2024\n",
+        CLEAN.replace(",", " ") + "3 rows in all\n",
+        '"a","b"\n"1,5","-20"\n"2,25","30"\n"3","0,4"\n',
+        'a,b,note\n1.5,-20,"two\nlines, quoted"\n2.25,30,\n3,0.4,5" wide\n',
+    ],
+)
+def test_a_file_as_people_save_it_reads_like_a_clean_one(read, content, columns):
+    frame = read(content, columns)
+    assert frame.to_numpy().tolist() == VALUES
+    assert [name.lower() for name in frame] == ["b", "a"]
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "expected"),
+    [
+        ("1.5,2\n3,4\n", {}, [[1.5, 2], [3, 4]]),
+        ("1,2\n3,4\n", {"columns": [0, 1]}, [[1, 2], [3, 4]]),
+        ("t\n1,2\n3,4\n", {}, [[1.2], [3.4]]),
+        ("A title\nt\n1\n2\n", {}, [[1], [2]]),
+        ("d;t;v\n10/03/2004;18.00.00;2,6\n11/03/2004;19.00.00;2\n", {}, [[2.6], [2]]),
+        ("when,v\n2020-01-01 10:00,1.5\n2020-01-01 11:00,\n", {}, [[1.5], [NAN]]),
+        ("when              air t\n2020-01-01 10:00  1.5\n", {"columns": ["air t"]}, [[1.5]]),
+        (",v\n0,1.5\n1,2.5\n", {"columns": ["v"]}, [[1.5], [2.5]]),
+        ("a;b\n-200,0;?\nNA;-200\n1;2\n", {"missing": [-200, "?"]}, [[NAN] * 2, [NAN] * 2, [1, 2]]),
+        ("a;b\n1.250;2.500\n3.000;4.125\n", {}, [[1.25, 2.5], [3, 4.125]]),
+        ("a;b\n1.234,5;2\n", {"thousands": "."}, [[1234.5, 2]]),
+        ("a,b\nV,s\n1,2\n", {"skip_lines": [2]}, [[1, 2]]),
+        ("0,1\n0.5,1.5\n", {"header": 1}, [[0.5, 1.5]]),
+        ("a\n1\n\n3\n", {"blank_lines": "missing"}, [[1], [NAN], [3]]),
+        ("°C,b\n1,2\n".encode("cp1252"), {"encoding": "cp1252", "columns": ["°c"]}, [[1]]),
+    ],
+)
+def test_right_values(read, content, options, expected):
+    np.testing.assert_array_equal(read(content, **options), expected, strict=False)
+
+
+@pytest.mark.parametrize(
+    ("content", "columns", "message"),
+    [
+        ("# x\na,b\n1,2\n\n?0.2,3\n4,5\n", None, r"line 5, column 'a': '\?0.2' is not a.*missing="),
+        ("a\n?0.2\n1\n2\n", [0], r"line 2, column 'a': '\?0.2'"),
+        ("a\n1\n2\n?0.2\n", [0], r"line 4, column 'a': '\?0.2'"),
+        ("a,b\n1,oops\n2,3\n4,5\n", [0, 1], "line 2, column 'b': 'oops'"),
+        ("a,b\n2,3\n4,5\n1,oops\n", [0, 1], "line 4, column 'b': 'oops'"),
+        ("a,b\nV,s\n1,2\n", None, "line 2.*skip_lines"),
+        ("a,b\n1,inf\n1,2\n", None, "line 2, column 'b': 'inf'"),
+        ("a,b\n1,2\n3,4,5\n6,7\n", None, "line 3.*has 3 cells where the header has 2"),
+        ("a,b\n1,2\n3,4\n5\n", ["a"], "line 4.*has 1 cells"),
+        ("a,b\n1,5,2,5\n3,5,4,5\n", ["a"], "line 2.*has 4 cells where the header has 2"),
+        ("a,b\n1,5,2,5\n3,5,4,5\n", [0], "line 2.*has 4 cells where the header has 2"),
+        ("d,v\n2020-01-01,1\n2020-01-02,2\nTotal,3\n", ["v"], r"'Total'.*skip_lines=\[4\]"),
+        ("1,2\n3,4\n", None, "line 1, '1,2', is one number or two.*decimal="),
+        ("0,1\n0.5,1.5\n", None, "is a header or a row"),
+        ("a\tb\n1,234\t2\n5,678\t3\n", None, "line 2.*'1,234' can be read two ways"),
+        ("a;b\n1.234;2\n987;3\n", None, "line 2.*'1.234' can be read two ways"),
+        ('a,b\n"1,234.5",2.5\n', None, "thousands=','"),
+        ("a;b\n1,5;2,5\n3.5;4\n", None, "line 3.*'3.5' does not have the decimal mark ','"),
+        ("a\n1\n\n3\n", None, "line 3 is blank.*blank_lines="),
+        ('a,b\n1,"2\n3,4\n', None, "line 2 opens a quote"),
+        ("temp,b\n1,2\n", ["tmep"], "unknown column 'tmep'. Did you mean 'temp'"),
+        ("a,a\n1,2\n", ["a"], r"positions \[0, 1\] are all 'a'"),
+        ("1.5,2\n", ["a"], "it has no header"),
+        (CLEAN, [2], "from 0 to 1, got 2"),
+        ("", None, "no rows of numbers"),
+        ("a,b\n", None, "no rows of numbers"),
+        (CLEAN.encode("utf-16"), None, "cannot be read as utf-8.*encoding="),
+    ],
+)
+def test_what_is_doubtful_is_named(read, content, columns, message):
+    with pytest.raises(ValueError, match=message):
+        read(content, columns)
+
+
+def test_arrays(tmp_path):
+    np.save(tmp_path / "a.npy", [[1, 2], [3, -9]])
+    np.savez(tmp_path / "b.npz", u=[[1, 2], [3, 4]], y=[5, 6])
+    np.testing.assert_array_equal(rtlr.read_table(tmp_path / "a.npy", [1], [-9]), [[2], [NAN]])
+    frame = rtlr.read_table(tmp_path / "b.npz", ["Y", "u"])
+    assert frame.to_dict("list") == {"y": [5, 6], "u[0]": [1, 3], "u[1]": [2, 4]}
+    (tmp_path / "b.npz").write_bytes((tmp_path / "b.npz").read_bytes()[:100])
+    with pytest.raises(ValueError, match="damaged"):
+        rtlr.read_table(tmp_path / "b.npz")
+
+
+def test_a_file_past_the_limit_is_refused_unread(tmp_path):
+    with (tmp_path / "huge.csv").open("wb") as file:
+        file.truncate(table.SIZE_LIMIT + 1)
+    with pytest.raises(ValueError, match="the limit is 1,000,000,000"):
+        rtlr.read_table(tmp_path / "huge.csv")
+
+
+@pytest.mark.parametrize(("separator", "mark"), [(",", "."), (";", ",")])
+def test_a_long_file_is_read_and_checked_to_its_end(read, separator, mark):
+    rows = f"a{separator}b\n" + f"0{mark}1{separator}-2\n" * 3000
+    frame = read(rows + f"?{separator}1{mark}5\n", missing=["?"])
+    np.testing.assert_array_equal(frame, [[0.1, -2]] * 3000 + [[NAN, 1.5]])
+    for cell in ("x", "inf", "True", '"1.234"' if mark == "," else '"1,234"'):
+        with pytest.raises(ValueError, match="line 3002, column 'b'"):
+            read(rows + f"1{separator}{cell}\n1{separator}2\n")

@@ -1,0 +1,106 @@
+import tracemalloc
+
+import numpy as np
+import pytest
+from reservoirpy import datasets
+
+import rtlr
+from rtlr.data.task import Reader
+
+STEPS = 9000  # More than two chunks.
+SEEDED = ["DelayedXOR", "AThenB", "Add", "Mimic", "Copy", "AnBn", "MackeyGlass", "NARMA10"]
+
+
+@pytest.mark.parametrize("name", SEEDED)
+def test_a_task_follows_its_seed_however_it_is_read(name):
+    task = getattr(rtlr, f"{name}Task")(STEPS)
+    whole, reader = task.sample(1), Reader(task, 1)
+    assert whole.inputs.shape == (STEPS, task.facts.inputs)
+    np.testing.assert_equal(rtlr.Series.join([reader.take(n) for n in (1, 0, 4999, 4000)]), whole)
+    assert not np.array_equal(task.sample(2).inputs, whole.inputs)
+
+
+def test_delayed_xor():
+    x, y, _ = rtlr.DelayedXORTask(STEPS, delay=3).sample()
+    assert y.tolist() == [-1] * 3 + [int(a != b) for a, b in x[:-3]]
+
+
+def test_a_then_b():
+    x, y, _ = rtlr.AThenBTask(STEPS).sample()
+    armed = False
+    for symbol, target in zip(x.argmax(1), y, strict=True):
+        assert target == (armed and symbol == 1)
+        armed = symbol == 0 or (armed and symbol != 1)
+
+
+def test_add_and_its_optimum():
+    task = rtlr.AddTask(STEPS)
+    x, y, _ = task.sample()
+    np.testing.assert_array_equal(y[9:, 0], 0.5 + 0.5 * x[4:-5, 0] - 0.25 * x[:-9, 0])
+    assert task.facts.optimum == pytest.approx(0.4545, abs=1e-4)
+
+
+def test_copy():
+    x, y, resets = rtlr.CopyTask(14, length=2, symbols=3, delay=2).sample()
+    for trial, answers in zip(x.argmax(1).reshape(2, 7), y.reshape(2, 7), strict=True):
+        assert trial[2:].tolist() == [3, 3, 4, 3, 3]
+        assert answers.tolist() == [-1] * 5 + trial[:2].tolist()
+    assert np.flatnonzero(resets).tolist() == [0, 7]
+
+
+def test_the_best_predictor_of_a_n_b_n_reaches_the_optimum():
+    task = rtlr.AnBnTask(100_000, longest=4)
+    x, y, _ = task.sample()
+    total, n = 0.0, 0
+    for symbol, following in zip(x.argmax(1), y, strict=True):
+        n += {0: 1, 1: -1, 2: 0}[symbol]
+        if symbol == 0:
+            switch = 1 / (4 - n + 1)
+            total -= np.log(switch if following == 1 else 1 - switch)
+        else:
+            assert following == (0 if symbol == 2 else 1 if n else 2)
+    assert total / len(x) == pytest.approx(task.facts.optimum, rel=0.01)
+
+
+def test_chunks_of_the_standard_systems_join_up():
+    x, y, _ = rtlr.MackeyGlassTask(STEPS, horizon=3).sample(5)
+    whole = datasets.mackey_glass(STEPS + 3, seed=5)
+    np.testing.assert_array_equal(np.hstack([x, y]), np.hstack([whole[:-3], whole[3:]]))
+    u, y, _ = (a.ravel() for a in rtlr.NARMA10Task(STEPS).sample())
+    t = np.arange(11, STEPS)
+    past = sum(y[t - i] for i in range(2, 12))
+    np.testing.assert_allclose(y[t], y[t - 1] * (0.3 + 0.05 * past) + 1.5 * u[t - 10] * u[t] + 0.1)
+
+
+def test_ten_million_steps_take_no_more_memory_than_a_hundred_thousand():
+    def peak(steps):
+        tracemalloc.start()
+        Reader(rtlr.AddTask(steps), 0).skip(steps)
+        size = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return size
+
+    assert peak(10**7) < 1.5 * peak(10**5)
+
+
+def test_text(tmp_path):
+    (tmp_path / "a.txt").write_bytes("\ufeffbéb\r\n".encode())
+    task = rtlr.TextTask(tmp_path / "a.txt")
+    assert task.facts.input_names == ("\n", "b", "é")
+    assert [part.tolist() for part in task.sample()[:2]] == [[1, 2, 1], [2, 1, 0]]
+
+
+def test_table_horizon_gaps_and_labels(tmp_path):
+    file = tmp_path / "a.csv"
+    file.write_text("id,u,c\n7,1,0\n7,,0\n7,3,0\n9,4,1\n9,5,1\n")
+    with pytest.raises(ValueError, match=r"input column 'u' has a gap in data row 2.*previous"):
+        rtlr.TableTask(file, ["u"]).sample()
+    x, y, _ = rtlr.TableTask(file, ["u"], gaps="previous").sample()
+    np.testing.assert_array_equal(np.hstack([x, y]), [[1, np.nan], [1, 3], [3, 4], [4, 5]])
+    task = rtlr.TableTask(
+        file, ["c"], ["u"], gaps="previous", classes=2, sequence="id", last_only=True
+    )
+    _, y, resets = task.sample()
+    assert (y.tolist(), np.flatnonzero(resets).tolist()) == ([-1, -1, 0, -1, 1], [0, 3])
+    with pytest.raises(ValueError, match="'u' is an input and a target"):
+        rtlr.TableTask(file, ["u"], [1], horizon=0).sample()
