@@ -10,12 +10,18 @@ from rtlr.data.table import read_table
 from rtlr.data.task import Facts, Series, Task
 from rtlr.methods.base import Method
 from rtlr.methods.bptt import BPTT
+from rtlr.methods.costs import costs
 from rtlr.methods.rtrl import RTRL
 from rtlr.network.activations import ClippedLinear, Elliott
 from rtlr.network.connection import Connection, Dropout
 from rtlr.network.layers.base import Layer, Now
+from rtlr.network.layers.cell import Cell
+from rtlr.network.layers.convolution import Conv2D
 from rtlr.network.layers.dense import Dense
+from rtlr.network.layers.gated import GRU, LSTM
 from rtlr.network.layers.input import Input
+from rtlr.network.layers.lru import LRU
+from rtlr.network.layers.normalisation import BatchNorm, LayerNorm
 from rtlr.network.network import Network
 from rtlr.network.params import NetworkState, Params
 from rtlr.training.checkpoints import load_state, save_state
@@ -24,6 +30,7 @@ from rtlr.training.gradients import value_and_grad
 from rtlr.training.learner import Learner, LearnerState
 from rtlr.training.model import Model, Scaling
 from rtlr.training.scores import score
+from rtlr.training.verification import check_gradients
 
 if TYPE_CHECKING:
     from rtlr.plots.diagram import plot_network
@@ -45,12 +52,18 @@ _LATE = {
 
 __all__ = [
     "BPTT",
+    "GRU",
+    "LRU",
+    "LSTM",
     "RTRL",
     "AThenBTask",
     "AddTask",
     "AnBnTask",
+    "BatchNorm",
+    "Cell",
     "ClippedLinear",
     "Connection",
+    "Conv2D",
     "CopyTask",
     "DelayedXORTask",
     "Dense",
@@ -61,6 +74,7 @@ __all__ = [
     "Input",
     "LaserTask",
     "Layer",
+    "LayerNorm",
     "Learner",
     "LearnerState",
     "MackeyGlassTask",
@@ -78,6 +92,8 @@ __all__ = [
     "TableTask",
     "Task",
     "TextTask",
+    "check_gradients",
+    "costs",
     "fit",
     "load_state",
     "plot_network",

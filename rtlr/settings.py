@@ -16,7 +16,8 @@ def simplified(name: object) -> str:
 
 def subclasses(base: type) -> list[type]:
     """All that can be built, the user's included, oldest first."""
-    found = []
+    found: list[type] = []
+    child: type
     for child in base.__subclasses__():
         if not inspect.isabstract(child) and not child.__name__.startswith("_"):
             found.append(child)

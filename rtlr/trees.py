@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any, Self, TypeVar, dataclass_transform
 
 import jax
@@ -34,6 +34,7 @@ class Packing:
     """
 
     def __init__(self, template: PyTree) -> None:
+        self._structure: Any
         leaves, self._structure = jax.tree.flatten(template)
         self._shapes = [tuple(leaf.shape) for leaf in leaves]
         self._sizes = [math.prod(shape) for shape in self._shapes]
@@ -84,7 +85,7 @@ def count_numbers(tree: PyTree) -> int:
     return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(tree))
 
 
-def fingerprint(value: Any) -> Hashable:
+def fingerprint(value: Any) -> Any:
     """A key under which equal settings share compiled code, whatever a user put in them."""
     if isinstance(value, np.ndarray):
         return value.shape, value.dtype.str, value.tobytes()

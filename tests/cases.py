@@ -14,7 +14,7 @@ ACTIVATIONS = {"elliott": rtlr.Elliott(), "clipped": rtlr.ClippedLinear(1.5), "s
 def build(spec):
     layers = {}
     for name, options in spec[0].items():
-        options = dict(options)
+        options = {key: value for key, value in options.items() if key != "shape"}
         kind = getattr(rtlr, options.pop("kind", "Dense" if layers else "Input"))
         if "activation" in options:
             options["activation"] = ACTIVATIONS.get(options["activation"], options["activation"])

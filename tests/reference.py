@@ -40,11 +40,70 @@ def dense(layer, net, previous, **unused):
     return (1 - leak) * previous + leak * ACTIVATIONS[layer.get("activation", "identity")](net), 0
 
 
-CELLS = {"Dense": dense}
+def lstm(net, memory, **unused):
+    i, f, g, o = np.split(net, 4, -1)
+    c = sigmoid(f) * memory + sigmoid(i) * np.tanh(g)
+    return sigmoid(o) * np.tanh(c), c
+
+
+def gru(net, previous, recurrent, own, **unused):
+    (r, z, n), (own_r, own_z, own_n) = (np.split(a, 3, -1) for a in (net - recurrent, recurrent))
+    r, z = sigmoid(r + own_r), sigmoid(z + own_z)
+    return (1 - z) * np.tanh(n + r * (own_n + own["recurrent_bias"])) + z * previous, 0
+
+
+def lru(net, memory, own, **unused):
+    radius, phase = np.exp(-np.exp(own["nu_log"])), np.exp(own["theta_log"])
+    (u, v), (a, b) = np.split(net, 2, -1), np.split(memory + 0 * net, 2, -1)
+    real = radius * (a * np.cos(phase) - b * np.sin(phase)) + np.exp(own["gamma_log"]) * u
+    imaginary = radius * (a * np.sin(phase) + b * np.cos(phase)) + np.exp(own["gamma_log"]) * v
+    return (np.concatenate([real, imaginary], -1),) * 2
+
+
+def normalised(axis):
+    def cell(layer, net, own, **unused):
+        centred = net - net.mean(axis, keepdims=True)
+        scaled = centred / np.sqrt((centred**2).mean(axis, keepdims=True) + 1e-5)
+        return ACTIVATIONS[layer.get("activation", "identity")](
+            own["gain"] * scaled + own["shift"]
+        ), 0
+
+    return cell
+
+
+CELLS = {
+    "Dense": dense,
+    "Conv2D": dense,
+    "LSTM": lstm,
+    "GRU": gru,
+    "LRU": lru,
+    "BatchNorm": normalised(axis=1),
+    "LayerNorm": normalised(axis=2),
+}
+
+
+def shape_of(layer):
+    """A convolution's spec states its `shape`. Images travel flat here."""
+    return np.atleast_1d(layer.get("shape") or layer["size"])
 
 
 def width(layer):
-    return layer["size"]
+    return shape_of(layer).prod() * (2 if layer.get("kind") == "LRU" else 1)
+
+
+def convolved(layer, source, taps, weight, recurrent):
+    """Position by position. A spec's padding is a number, and its kernel is 3 by 3."""
+    stride, pad = (1, 1) if recurrent else (layer.get("stride", 1), layer["padding"])
+    taps = np.broadcast_arrays(*taps)
+    image = np.concatenate([tap.reshape(*tap.shape[:2], *shape_of(source)) for tap in taps], -1)
+    image = np.pad(image, [(0, 0), (0, 0), (pad, pad), (pad, pad), (0, 0)])
+    pixels = [
+        (image[:, :, stride * i :, stride * j :][:, :, :3, :3, :, None] * weight[:, None]).sum(
+            (2, 3, 4)
+        )
+        for i, j in np.ndindex(layer["shape"][:2])
+    ]
+    return np.concatenate(pixels, -1)
 
 
 def step(spec, params, state, x, reset):
@@ -53,7 +112,7 @@ def step(spec, params, state, x, reset):
     names = list(layers)
     keep = 1.0 - np.asarray(reset, float)[None, :, None]
     past = {name: [keep * value for value in state[name][0]] for name in state}
-    now, new = {names[0]: x[None]}, {}
+    now, new = {names[0]: x.reshape(1, len(x), -1)}, {}
 
     def read(source, delay):
         if delay == 0:
@@ -69,10 +128,15 @@ def step(spec, params, state, x, reset):
                 default = (int(names.index(source) >= names.index(target)),)
                 taps = [read(source, delay) for delay in options.get("delays", default)]
                 weight = params.get(("weights", (source, target)))
-                products[source] = product(options, taps, weight)
+                if layers[name].get("kind") == "Conv2D":
+                    product = convolved(layers[name], layers[source], taps, weight, source == name)
+                else:
+                    product = weighted(options, taps, weight)
+                products[source] = product
         net = sum(products.values())
         if ("biases", name) in params:
-            net = net + params["biases", name][:, None]
+            bias = params["biases", name]
+            net = net + np.tile(bias, net.shape[-1] // bias.shape[-1])[:, None]
         now[name], new[name] = CELLS[layers[name].get("kind", "Dense")](
             layer=layers[name],
             net=net,
@@ -89,7 +153,7 @@ def step(spec, params, state, x, reset):
     return state, now
 
 
-def product(options, taps, weight):
+def weighted(options, taps, weight):
     kind = options.get("kind", "full")
     if kind == "identity":
         return sum(taps)

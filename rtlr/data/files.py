@@ -145,7 +145,8 @@ class TableTask(Task):
             horizon = int(bool(shared)) if self.horizon is None else self.horizon
         if shared and horizon == 0:
             raise ValueError(
-                f"horizon: column {shared[0]!r} is an input and a target, so expected 1 or more, got 0"
+                f"horizon: column {shared[0]!r} is an input and a target, so expected 1 or "
+                "more, got 0"
             )
         values = self._class_ids(file, y) if self.classes else y.to_numpy()
         starts = sequence_starts(file, self.sequence, self.read)
@@ -199,6 +200,7 @@ def without_gaps(file: Any, table: Any, gaps: Gaps, starts: np.ndarray) -> np.nd
             else 'To repeat the last value, set gaps = "previous"'
         )
         raise ValueError(
-            f"{file}: input column {table.columns[column]!r} has a gap in data row {row + 1}. {remedy}"
+            f"{file}: input column {table.columns[column]!r} has a gap in data row {row + 1}. "
+            + remedy
         )
     return values

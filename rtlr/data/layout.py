@@ -203,7 +203,7 @@ class _Search:
             0,
         )
         start = self.content[first].number
-        above = [line for line in self.lines[: self.lines.index(self.content[first])]]
+        above = self.lines[: self.lines.index(self.content[first])]
         if header is not False:
             names = {normal(name) for name in wanted if isinstance(name, str)}
             for line in reversed([*above, self.content[first]] if names else []):

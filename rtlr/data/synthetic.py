@@ -196,6 +196,6 @@ class AnBnTask(Task):
     def chunks(self, seed: int) -> Iterator[Series]:
         rng = np.random.default_rng(seed)
         while True:
-            n = rng.integers(1, self.longest + 1)
+            n = int(rng.integers(1, self.longest + 1))
             symbols = np.repeat([2, 0, 1, 2], [1, n, n, 1])
             yield Series.unbroken(np.eye(3)[symbols[:-1]], symbols[1:])

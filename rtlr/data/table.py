@@ -2,8 +2,8 @@
 
 import contextlib
 import io
-import re
 import os
+import re
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -212,7 +212,6 @@ def _parse(
                     io.StringIO(text),
                     dtype=float,
                     decimal=mark,
-                    float_precision="round_trip",
                     **gaps,
                     **options,
                 )

@@ -84,7 +84,7 @@ class Method(ABC):
         )
 
     def _operations(self, net: Network, streams: int) -> int | None:
-        """Multiply-adds for each step, beyond the forward step, with a gradient at each."""
+        """For a step and its gradient, where loops keep the compiler from counting them."""
         return None
 
 

@@ -33,6 +33,7 @@ class MatrixBlock:
         self.heights = [math.prod(link.weight_shape or ()) // self.units for link in links]
         self.fan_in = sum(self.heights) + bias
         self.size = self.fan_in * self.units
+        self.is_by_unit = node.is_by_unit
 
     def inputs(self, record: Record) -> Float[Array, "*leading positions fan_in"]:
         leading = record.values.shape[:-1]
@@ -73,6 +74,7 @@ class DirectBlock:
         ]
         self.packing = Packing(self.read(graph.params))
         self.size = self.packing.size
+        self.is_by_unit = node.is_by_unit and node.splits_by_unit(self.read(graph.params))
 
     def read(self, params: Params) -> PyTree:
         own = params.layers[self.layer] if self.owns else None

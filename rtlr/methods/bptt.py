@@ -13,6 +13,7 @@ from rtlr.methods.base import Method, Totals, output_error, recorded_step
 from rtlr.methods.blocks import Block, as_params, blocks_of
 from rtlr.methods.lanes import when
 from rtlr.methods.memory import bytes_of, check_fits
+from rtlr.methods.pull_back import operations_of_a_step
 from rtlr.methods.tape import Tape, Walk
 from rtlr.network.graph import Graph
 from rtlr.network.network import Network
@@ -71,7 +72,7 @@ class BPTT(Method):
     ) -> BPTTTrace:
         network = net.init_state(params, batch_size, key)
         blank = partial(Tape.blank, net._graph, params, batch_size or 1, self._window, ring=True)
-        check_fits(f"{self}", bytes_of(jax.eval_shape(blank).steps), "Use a shorter window.")
+        check_fits(f"{self}", bytes_of(jax.eval_shape(blank)), "Use a shorter window.", copies=1)
         return BPTTTrace(network, blank(), jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32))
 
     @partial(jax.jit, static_argnums=0)
@@ -104,6 +105,10 @@ class BPTT(Method):
             (tape.errors, waiting, trace.count + count, totals),
         )
         return BPTTTrace(trace.network, tape.replace(errors=errors), waiting, count), totals
+
+    def _operations(self, net: Network, streams: int) -> int:
+        forward, back, outer = operations_of_a_step(net._graph)
+        return streams * (forward + self._window * (back + outer) // self._stride)
 
     @property
     def _window(self) -> int:

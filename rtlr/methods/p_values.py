@@ -156,14 +156,26 @@ class DiagonalColumns(Columns):
 
 
 class Layout:
-    """Which p-values a network has, and the seeds that a fold walks back to update them."""
+    """Which p-values a network has, and the seeds that a fold walks back to update them.
 
-    def __init__(self, graph: Graph) -> None:
+    With `local`, only those of a unit's own state are kept, as the local learning rules do.
+    """
+
+    def __init__(self, graph: Graph, local: bool = False) -> None:
         self.graph = graph
-        self.blocks = [block for block in blocks_of(graph) if graph.state_reached_by(block.layer)]
-        layers = list(dict.fromkeys(block.layer for block in self.blocks))
-        self.diagonal = [n for n in layers if graph.is_diagonal(n) and not graph.state_is_coupled]
-        reached = {r for n in layers if n not in self.diagonal for r in graph.state_reached_by(n)}
+        self.blocks = [
+            block
+            for block in blocks_of(graph)
+            if (graph.state_size([block.layer]) if local else graph.state_reached_by(block.layer))
+        ]
+        self._is_diagonal = {
+            block: local
+            or (graph.is_diagonal(block.layer) and block.is_by_unit and not graph.state_is_coupled)
+            for block in self.blocks
+        }
+        self.diagonal = list(dict.fromkeys(b.layer for b in self.blocks if self._is_diagonal[b]))
+        full = [block.layer for block in self.blocks if not self._is_diagonal[block]]
+        reached = {name for layer in full for name in graph.state_reached_by(layer)}
         self.dense = [name for name in graph.names if name in reached]
         self.dense_rows = graph.state_size(self.dense)
 
@@ -177,8 +189,8 @@ class Layout:
         self.columns = [self._columns(block) for block in self.blocks]
 
     def _columns(self, block: Block) -> Columns:
-        graph, diagonal = self.graph, block.layer in self.diagonal
-        reached = graph.state_reached_by(block.layer)
+        graph, diagonal = self.graph, self._is_diagonal[block]
+        reached = (block.layer,) if diagonal else graph.state_reached_by(block.layer)
         rows = [graph.rows[name] for name in reached]
         seeds = [self._seeds[name, diagonal] for name in reached]
         if diagonal:
@@ -198,5 +210,5 @@ class Layout:
 
 
 @lru_cache(maxsize=64)
-def layout_of(graph: Graph) -> Layout:
-    return Layout(graph)
+def layout_of(graph: Graph, local: bool = False) -> Layout:
+    return Layout(graph, local)

@@ -1,5 +1,6 @@
 """One step backwards, by autodiff of the forward step. No layer has derivative code."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from rtlr.methods.blocks import Block, DirectBlock, MatrixBlock
 from rtlr.network.forward import Record, evaluate, full_precision
 from rtlr.network.graph import Graph, Probe
 from rtlr.network.params import Params
-from rtlr.trees import zeros_like
+from rtlr.trees import count_numbers
 
 
 class Errors(NamedTuple):
@@ -109,11 +110,11 @@ def no_errors(
         if isinstance(block, MatrixBlock)
     }
     direct = {
-        block.layer: jax.ShapeDtypeStruct((block.size,), dtype)
+        block.layer: jnp.zeros((*(streams,) * per_stream, block.size), dtype)
         for block in blocks
         if isinstance(block, DirectBlock)
     }
-    return Errors(d_values, probed, zeros_like(direct, dtype, (streams,) * per_stream))
+    return Errors(d_values, probed, direct)
 
 
 def input_times_error(
@@ -133,3 +134,17 @@ def input_times_error(
                 matrix = inputs.reshape(-1, block.fan_in).T @ u.reshape(-1, block.units)
         grads[block] = matrix.reshape(*matrix.shape[:-2], block.size)
     return grads
+
+
+def operations_of_a_step(graph: Graph) -> tuple[int, int, int]:
+    """For one stream: of the forward products, of their pull-back, and of input times error."""
+    forward = back = outer = 0
+    for name, node in graph.nodes.items():
+        own = 2 * count_numbers(node.params)
+        forward, back = forward + own, back + 2 * own * (name in graph.learned)
+        for link in node.links:
+            product = 2 * math.prod(node.net_shape[:-1]) * math.prod(link.weight_shape or (0,))
+            forward += product
+            back += product * (link.source in graph.learned)
+            outer += product * link.trainable
+    return forward, back, outer

@@ -14,7 +14,7 @@ from rtlr.methods.blocks import as_params, blocks_of
 from rtlr.methods.lanes import if_any, when
 from rtlr.methods.memory import bytes_of, check_fits, in_units
 from rtlr.methods.p_values import layout_of
-from rtlr.methods.pull_back import Errors
+from rtlr.methods.pull_back import Errors, operations_of_a_step
 from rtlr.methods.tape import Tape, Walk, record_packing
 from rtlr.network.graph import Graph
 from rtlr.network.network import Network
@@ -107,6 +107,18 @@ class RTRL(Method):
         rows = layout_of(graph).dense_rows
         return int(self.fold_every or (1 if rows <= 16 else rows // 4))
 
+    def _operations(self, net: Network, streams: int) -> int:
+        graph, layout = net._graph, layout_of(net._graph)
+        k, coupled = self._capacity(graph), streams if graph.state_is_coupled else 1
+        forward, back, outer = operations_of_a_step(graph)
+        walk = (k + 1) * back // 2 + k * outer
+        fold = coupled * layout.seed_count * back
+        for columns in layout.columns:
+            read = 2 * columns.rows * columns.block.size
+            fold += coupled * read * (1 + columns.rows / k)  # type: ignore[assignment]
+            walk += read
+        return int(streams * (forward + walk + fold))
+
     def _accumulate(
         self, net: Network, trace: Any, totals: Totals, dy: Array, count: Array, closing: Any
     ) -> tuple[RTRLTrace, Totals]:
@@ -188,10 +200,9 @@ def _without_overflow(tape: Tape, reset: Array) -> Tape:
 
 
 def _check_fits(trace: RTRLTrace) -> None:
-    # The caller's state, the one in the making, and the fold's temporaries.
-    needed = 3 * bytes_of(trace.p) + 2 * bytes_of(trace.tape)
     check_fits(
         f"RTRL, with {bytes_of(trace.p):,} bytes ({in_units(bytes_of(trace.p))}) of p-values,",
-        needed,
-        "Use BPTT(window=...), fewer units or streams, or a layer whose units feed only themselves.",
+        bytes_of(trace),
+        "Use BPTT(window=...), fewer units or streams, or units that feed only themselves.",
+        copies=2.3,  # the caller's state, the next one, and the fold's errors
     )

@@ -86,7 +86,7 @@ class Tape(Struct):
     ) -> tuple["Tape", NetworkState, Array]:
         """Runs through steps with time first. Gives their tape, the last state and the outputs."""
 
-        def step(state: NetworkState, data: Any) -> tuple[NetworkState, tuple[Record, Array]]:
+        def step(state: NetworkState, data: Any) -> tuple[NetworkState, Any]:
             state, y, record = advance(graph, params, state, *data)
             return state, (record, y)
 

@@ -46,6 +46,14 @@ NAMED: dict[str, Callable[[Array], Array]] = {
     "sigmoid": jax.nn.sigmoid,
     "softmax": jax.nn.softmax,
 }
+_ALSO_ELEMENTWISE = (
+    jax.nn.elu,
+    jax.nn.gelu,
+    jax.nn.leaky_relu,
+    jax.nn.silu,
+    jax.nn.softplus,
+    jnp.sin,
+)
 
 
 def resolve(activation: Activation) -> Callable[[Array], Array]:
@@ -66,5 +74,7 @@ def is_softmax(activation: Activation) -> bool:
 def is_elementwise(activation: Activation) -> bool:
     """Whether it is known to keep units apart. A user's callable might mix them."""
     function = resolve(activation)
-    known = function in NAMED.values() or isinstance(function, Elliott | ClippedLinear)
+    known = function in (*NAMED.values(), *_ALSO_ELEMENTWISE) or isinstance(
+        function, Elliott | ClippedLinear
+    )
     return known and not is_softmax(function)

@@ -50,7 +50,7 @@ class Evaluation(NamedTuple):
 
 def full_precision() -> AbstractContextManager[Any]:
     """Accelerators round float32 products by default. A precision set by the user wins."""
-    return jax.default_matmul_precision(jax.config.jax_default_matmul_precision or "highest")
+    return jax.default_matmul_precision(jax.default_matmul_precision.value or "highest")
 
 
 def advance(
@@ -62,7 +62,8 @@ def advance(
         lambda leaf: leaf if batched else leaf[None], (state.values, state.masks, x)
     )
     reset = jnp.broadcast_to(jnp.asarray(0 if reset is None else reset, jnp.int8), (len(values),))
-    key, masks, statistics = state.key, {}, state.statistics
+    masks: dict[Pair, Array] = {}
+    key, statistics = state.key, state.statistics
     if train:
         _check_can_train(graph, state)
         key, masks = _draw_masks(graph, key, held, reset, values.dtype)

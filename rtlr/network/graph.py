@@ -101,7 +101,7 @@ class Graph:
         node = self.nodes[name]
         fed = {target for source, target in self.links if source == name != target}
         return (
-            node.layer.elementwise
+            node.is_by_unit
             and self.state_reached_by(name) == (name,)
             and name not in self.downstream(fed)
             and all(link.connection.kind != "full" for link in node.links if link.recurrent)

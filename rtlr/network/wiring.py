@@ -81,6 +81,17 @@ class Node:
     apart: frozenset[str]
     """The sources whose products the step reads on their own."""
 
+    def splits_by_unit(self, tree: PyTree) -> bool:
+        """Whether every array is made of blocks of `size` numbers, one for each unit."""
+        leaves = jax.tree.leaves(tree)
+        return all(leaf.ndim > 0 and leaf.shape[-1] % self.layer.size == 0 for leaf in leaves)
+
+    @property
+    def is_by_unit(self) -> bool:
+        """Whether the layer is so many separate units, each with its own part of the state."""
+        flat = len(self.shape) == len(self.net_shape) == 1
+        return self.layer.elementwise and flat and self.splits_by_unit(self.memory)
+
 
 def check_layers(layers: Any) -> None:
     if not isinstance(layers, Mapping) or len(layers) < 2:

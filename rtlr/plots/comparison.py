@@ -105,7 +105,7 @@ def plot_curves(
         losses = own.pivot(index="step", columns="seed", values="loss").dropna(how="all")
         places = own.groupby("step")[x].median()[losses.index]
         middle, low, high = _spread(losses)
-        look = look_of[run] | {"marker": look_of[run]["marker"] if len(places) < 10 else None}
+        look: Any = look_of[run] | {"marker": look_of[run]["marker"] if len(places) < 10 else None}
         ax.fill_between(places, low, high, color=look["color"], alpha=0.18, lw=0)
         (handles[_named(run, rows)],) = ax.plot(places, middle, lw=1.5, **look)
         drawn += [*low, *high]
@@ -185,7 +185,8 @@ def plot_costs(summary: pd.DataFrame, cost: str, score: str, ax: Axes | None) ->
     handles, look_of = {}, looks(summary)
     for run, rows in summary.groupby("run", sort=False):
         middle, low, high = _spread(rows[[score]].T)
-        look, place = look_of[run] | {"linestyle": ""}, [rows[cost].median()]
+        look: Any = look_of[run] | {"linestyle": ""}
+        place = [rows[cost].median()]
         ax.vlines(place, low, high, color=look["color"], alpha=0.5, lw=1.2)
         (handles[_named(run, rows)],) = ax.plot(place, middle, ms=7, **look)
     handles |= _draw_guides(ax, summary, score)

@@ -104,7 +104,7 @@ def _lanes(links: list[Link], place: dict[str, int]) -> dict[Link, int]:
 
 
 def _port(link: Link, end: int, lanes: dict[Link, int], place: dict[str, int]) -> float:
-    """Where on a box's edge a connection starts or ends, as a share of its width from the middle."""
+    """Where on a box's edge a connection starts or ends, in widths from the middle."""
     name = link.pair[end]
 
     def order(entry: tuple[Link, int]) -> tuple[int, int]:

@@ -19,8 +19,8 @@ def plot_predictions(
     ys, wanted = (np.asarray(a, float).reshape(np.shape(a)[0], -1) for a in (predictions, targets))
     if ys.shape != wanted.shape or np.ndim(predictions) > 2 or not 0 <= column < ys.shape[1]:
         raise ValueError(
-            f"expected predictions and targets of one shape (time, features) with a column {column}, "
-            f"got {np.shape(predictions)} and {np.shape(targets)}"
+            "expected predictions and targets of one shape (time, features) with a column "
+            f"{column}, got {np.shape(predictions)} and {np.shape(targets)}"
         )
     figure, ax = style.axes(ax, (8.0, 3.4))
     target = _draw_targets(ax, np.arange(len(ys)), wanted[:, column])
@@ -47,7 +47,7 @@ def plot_runs(rows: pd.DataFrame, summary: pd.DataFrame, steps: int, ax: Axes | 
         if np.array_equal(own["target"], first["target"], equal_nan=True)
     ]
     for run, own in same[:4]:
-        look = look_of[run] | {"marker": None}
+        look: Any = look_of[run] | {"marker": None}
         (handles[f"{run} "],) = ax.plot(
             own["step"], own["prediction"].clip(-1e30, 1e30), lw=1, **look
         )

@@ -1,5 +1,7 @@
 """The p-values as a heat map."""
 
+from typing import Any
+
 import jax
 import numpy as np
 from matplotlib.axes import Axes
@@ -15,10 +17,10 @@ from rtlr.plots import style
 def plot_sensitivities(
     net: Network, p: dict[str, Params], layer: str, stream: int = 0, ax: Axes | None = None
 ) -> Figure:
-    """A row for each output of `layer` and a column for each parameter, from `learner.sensitivities`."""
+    """`learner.sensitivities` as a heat map: outputs of `layer` by parameters."""
     check_choice("layer", layer, p)
     graph, outputs = net._graph, net._graph.size(layer)
-    groups = {}
+    groups: dict[str, tuple[Any, Any]] = {}
     for name in graph.nodes:
         for source, target in graph.params.weights:
             if target == name:

@@ -40,8 +40,9 @@ def predict_file(
     # Line numbers are facts of the training file, not of this one.
     lasting = {k: v for k, v in notes.get("read", {}).items() if k not in ("skip_lines", "header")}
     read = lasting | read
+    starts: Any = []
     if graph.input_layer.class_ids and notes.get("inputs"):
-        inputs, starts = _characters(Path(file), notes["inputs"], read.get("encoding", "utf-8")), []
+        inputs = _characters(Path(file), notes["inputs"], read.get("encoding", "utf-8"))
     else:
         missing = read.pop("missing", notes.get("missing", ()))
         table = read_table(file, columns or notes.get("inputs") or None, missing, **read)
@@ -49,7 +50,7 @@ def predict_file(
             width := 1 if graph.input_layer.class_ids else graph.size(graph.input)
         ):
             raise ValueError(f"{file}: the model expects {width} input columns, got {list(table)}")
-        starts = files.sequence_starts(file, notes.get("sequence"), read)  # type: ignore[assignment]
+        starts = files.sequence_starts(file, notes.get("sequence"), read)
         inputs = files.without_gaps(file, table, notes.get("gaps", "error"), np.asarray(starts))
         if graph.input_layer.class_ids:
             inputs = inputs[:, 0].astype(int) if (inputs % 1 == 0).all() else inputs[:, 0]

@@ -42,6 +42,7 @@ class Feed:
         self.plan, self.seeds = plan, seeds
         self.scalings = [plan.scalings(seed) for seed in seeds]
         self._position: int | None = None
+        self._past: list[Series] = []
 
     def window(self, start: int, stop: int, length: int) -> Window:
         """The steps from `start` to `stop`, filled up to `length` with blank ones."""

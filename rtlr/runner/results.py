@@ -174,7 +174,7 @@ def _chosen(summary: pd.DataFrame, runs: list[dict[str, Any]]) -> pd.Series:
     for run in runs:
         question = {key: value for key, value in run["swept"].items() if key.startswith("data")}
         rivals.setdefault(repr((run["name"], question)), []).append(run["run"])
-    chosen = []
+    chosen: list[str] = []
     for labels in rivals.values():
         scores = medians[labels].dropna()
         chosen += [scores.index[np.argmin(scores)]] if len(scores) else labels

@@ -36,7 +36,7 @@ class Tally:
         """Takes (seeds, steps, 2) for steps that took `seconds` together."""
         steps, points = counts_and_errors.shape[1], len(self.arrays["curve_seconds"])
         bins = (position + np.arange(steps)) * points // self.span
-        np.add.at(self.arrays["curve"], (slice(None), bins), counts_and_errors)
+        np.add.at(self.arrays["curve"].swapaxes(0, 1), bins, counts_and_errors.swapaxes(0, 1))
         elapsed = self.arrays["run_seconds"] + seconds * np.arange(1, steps + 1) / steps
         np.maximum.at(self.arrays["curve_seconds"], bins, elapsed)
 

@@ -85,10 +85,12 @@ class Archive:
                 raise ValueError(
                     f"{self.path} does not match: {name} is {have} there and {want} here"
                 )
-        return structure.unflatten(
-            jax.random.wrap_key_data(self.arrays[name]) if _is_key(leaf) else self.arrays[name]
+        arrays: Any = self.arrays
+        restored = [
+            jax.random.wrap_key_data(arrays[name]) if _is_key(leaf) else arrays[name]
             for name, leaf in expected.items()
-        )
+        ]
+        return jax.tree.unflatten(structure, restored)
 
 
 def read_archive(path: FilePath, holds: str) -> Archive:

@@ -1,5 +1,6 @@
 """Checked data in the form that compiled code takes."""
 
+import operator
 from typing import Any, NamedTuple
 
 import jax
@@ -69,19 +70,23 @@ def _is_list_of_sequences(net: Network, inputs: Any) -> bool:
     return isinstance(inputs, list | tuple) and any(np.ndim(s) > len(features) for s in inputs[:1])
 
 
+def _length(given: Any) -> int | None:
+    return operator.length_hint(given) if np.iterable(given) else None
+
+
 def _are_labels(loss: Loss, targets: Any, sequences: int | None) -> bool:
     """Whether there is one class id for each sequence."""
     return (
         loss.spec == "cross_entropy"
-        and np.iterable(targets)
-        and len(targets) == sequences
+        and _length(targets) is not None
+        and _length(targets) == sequences
         and all(np.ndim(target) == 0 for target in targets)
     )
 
 
 def _padded(net: Network, loss: Loss, inputs: Any, targets: Any, dtype: Any, prefix: str) -> Steps:
-    if not np.iterable(targets) or len(targets) != len(inputs):
-        got = len(targets) if np.iterable(targets) else repr(targets)
+    if _length(targets) != len(inputs):
+        got: Any = _length(targets) or repr(targets)
         raise ValueError(
             f"{prefix}targets: expected one for each of the {len(inputs)} sequences, got {got}"
         )
@@ -94,7 +99,7 @@ def _padded(net: Network, loss: Loss, inputs: Any, targets: Any, dtype: Any, pre
             np.where(np.arange(len(x)) == len(x) - 1, label, -1)
             for x, label in zip(inputs, labels, strict=True)
         ]
-    sequences = []
+    sequences: list[Steps] = []
     for i, (x, y) in enumerate(zip(inputs, targets, strict=True)):
         given = {f"{prefix}inputs[{i}]": x, f"{prefix}targets[{i}]": y, "resets": None}
         sequence = checked_steps(net, loss, given, None, dtype)

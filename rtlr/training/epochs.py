@@ -88,9 +88,11 @@ class Epochs(Static):
             value=losses.mean(error, totals.count, 0),
             value_fn=lambda params: objective.value(params, steps, batch_size, key, train=True),
         )
-        kept, failed = updates.accept((totals.count > 0) & (progress.divergence[0] < 0), new, old)
+        (params, opt_state), failed = updates.accept(
+            (totals.count > 0) & (progress.divergence[0] < 0), new, old
+        )
         divergence = select(failed, progress.clock, progress.divergence)
-        return Progress(*kept, clock.later(progress.clock, 1), divergence), error  # type: ignore[misc]
+        return Progress(params, opt_state, clock.later(progress.clock, 1), divergence), error
 
     def _online(
         self, progress: Progress, steps: Steps, batch_size: int, key: Array

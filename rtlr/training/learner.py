@@ -76,7 +76,7 @@ class LearnerState(Struct):
         return dataclasses.replace(state, trace=trace)
 
 
-class Output(NamedTuple):
+class Output(Struct):
     """What a learner shows of each step.
 
     Attributes:
@@ -273,7 +273,7 @@ def _run(
     learner: Learner, state: LearnerState, steps: Steps, batch_size: int | None
 ) -> tuple[LearnerState, Output]:
     state, out = learner._scan(state, arguments.swap_time_and_batch(steps, batch_size))
-    return state, out._replace(prediction=arguments.swap_time_and_batch(out.prediction, batch_size))
+    return state, out.replace(prediction=arguments.swap_time_and_batch(out.prediction, batch_size))
 
 
 @partial(jax.jit, static_argnames="batch_size")

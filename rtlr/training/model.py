@@ -25,7 +25,7 @@ class Scaling:
 
     @classmethod
     def of(cls, values: ArrayLike) -> "Scaling":
-        """Standardises each feature, the last axis. NaN is left out, and a constant is only centred."""
+        """Standardises along the last axis. NaN is left out, and a constant is only centred."""
         rows = np.asarray(values, float).reshape(-1, np.shape(values)[-1])
         if np.isnan(rows).all(axis=0).any():
             empty = np.isnan(rows).all(axis=0).argmax()

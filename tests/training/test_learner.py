@@ -107,7 +107,7 @@ def test_wrong_settings(start):
         rtlr.Learner(NET, rtlr.RTRL, ADAM)
     with pytest.raises(ValueError, match="optimizer: expected an optax optimizer"):
         rtlr.Learner(NET, rtlr.RTRL(), optax.adam)
-    with pytest.raises(ValueError, match="unknown loss 'mes'. Did you mean 'mse'"):
+    with pytest.raises(ValueError, match=r"unknown loss 'mes'\. Did you mean 'mse'"):
         rtlr.Learner(NET, rtlr.RTRL(), ADAM, loss="mes")
     with pytest.raises(ValueError, match=r"x: expected finite numbers, got nan at index \(1,\)"):
         LEARNER.step(start, [0, np.nan], [0, 0])

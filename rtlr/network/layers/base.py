@@ -7,6 +7,7 @@ from dataclasses import KW_ONLY, dataclass, fields
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from rtlr.checks import check_count
@@ -112,10 +113,7 @@ class Layer(ABC):
         return taps * math.prod(source), net[0]
 
     def patches(self, source: Array, recurrent: bool) -> Array:
-        """From (..., taps, *source shape) to the (..., positions, rows) that meet the weight.
-
-        The leading axes are a single one.
-        """
+        """From (count, taps, *source shape) to the (count, positions, rows) that meet a weight."""
         return source.reshape(len(source), 1, math.prod(source.shape[1:]))
 
 
@@ -128,10 +126,13 @@ def as_shape(name: str, size: Any) -> Shape:
 
 def describe(layer: Any) -> str:
     """The call that makes a layer, without the arguments left at their defaults."""
+    if "__dataclass_fields__" not in vars(type(layer)):
+        return f"{type(layer).__name__}(...)"
     arguments = []
     for field in sorted(fields(layer), key=lambda field: field.kw_only is True):
-        value = getattr(layer, field.name)
-        if field.repr and value != field.default:
+        value: Any = getattr(layer, field.name)
+        default: Any = field.default
+        if field.repr and not np.array_equal(value, default):
             text = getattr(value, "__name__", None) or repr(value)
             positional = field.name in ("size", "channels")
             arguments.append(text if positional else f"{field.name}={text}")

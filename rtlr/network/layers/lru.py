@@ -1,0 +1,75 @@
+"""The linear recurrent unit."""
+
+import math
+from dataclasses import KW_ONLY, dataclass
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray
+
+from rtlr.checks import check_between, check_count, check_positive
+from rtlr.network import activations
+from rtlr.network.activations import Activation
+from rtlr.network.layers.base import Layer, Now
+
+
+@dataclass(frozen=True)
+class LRU(Layer):
+    """`size` complex units with a diagonal recurrence of their own, and no (h, h) connection.
+
+        z = exp(-exp(nu_log) + i exp(theta_log)) * z + exp(gamma_log) * net value
+
+    The net value and the output have `2 * size` numbers: the real parts, then the imaginary
+    ones. So the connection into the layer is the paper's complex B, and the one out of it is C.
+
+    Args:
+        activation: applied to the output alone, never inside the recurrence.
+        r_min, r_max, max_phase: the part of the unit disc that the eigenvalues start in.
+
+    References:
+        Orvieto and colleagues (2023), Resurrecting recurrent neural networks for long sequences.
+    """
+
+    size: int
+    activation: Activation = "identity"
+    _: KW_ONLY
+    r_min: float = 0.4
+    r_max: float = 0.99
+    max_phase: float = math.pi
+
+    gates: ClassVar[int] = 2
+
+    def __post_init__(self) -> None:
+        check_count("LRU size", self.size)
+        check_between("LRU r_max", self.r_max, 0, 1, "()")
+        check_between("LRU r_min", self.r_min, 0, self.r_max)
+        check_positive("LRU max_phase", self.max_phase)
+        activations.resolve(self.activation)
+
+    @property
+    def elementwise(self) -> bool:
+        return activations.is_elementwise(self.activation)
+
+    def shapes(self, sources: object) -> tuple[tuple[int], tuple[int]]:
+        return (2 * self.size,), (2 * self.size,)
+
+    def init_params(self, key: PRNGKeyArray) -> dict[str, Array]:
+        area, turn = jax.random.uniform(key, (2, self.size), jnp.float32, minval=1e-6)
+        squared = area * float(self.r_max**2 - self.r_min**2) + float(self.r_min**2)
+        return {
+            "nu_log": jnp.log(-0.5 * jnp.log(squared)),
+            "theta_log": jnp.log(float(self.max_phase) * turn),
+            "gamma_log": 0.5 * jnp.log1p(-squared),
+        }
+
+    def init_memory(self) -> Array:
+        return jnp.zeros(2 * self.size)
+
+    def step(self, now: Now) -> tuple[Array, Array]:
+        radius, phase = jnp.exp(-jnp.exp(now.params["nu_log"])), jnp.exp(now.params["theta_log"])
+        re, im = jnp.split(now.memory, 2)
+        cos, sin = radius * jnp.cos(phase), radius * jnp.sin(phase)
+        turned = jnp.concatenate([cos * re - sin * im, sin * re + cos * im])
+        z = turned + jnp.tile(jnp.exp(now.params["gamma_log"]), 2) * now.net
+        return activations.resolve(self.activation)(z), z
