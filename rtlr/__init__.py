@@ -11,7 +11,15 @@ from rtlr.data.task import Facts, Series, Task
 from rtlr.methods.base import Method
 from rtlr.methods.bptt import BPTT
 from rtlr.methods.costs import costs
+from rtlr.methods.e_prop import EProp
+from rtlr.methods.kernl import KeRNL
+from rtlr.methods.kf_rtrl import KFRTRL
+from rtlr.methods.rflo import RFLO
 from rtlr.methods.rtrl import RTRL
+from rtlr.methods.snap import SnAp
+from rtlr.methods.step import Step
+from rtlr.methods.synthetic_gradients import SyntheticGradients
+from rtlr.methods.uoro import UORO
 from rtlr.network.activations import ClippedLinear, Elliott
 from rtlr.network.connection import Connection, Dropout
 from rtlr.network.layers.base import Layer, Now
@@ -24,15 +32,21 @@ from rtlr.network.layers.lru import LRU
 from rtlr.network.layers.normalisation import BatchNorm, LayerNorm
 from rtlr.network.network import Network
 from rtlr.network.params import NetworkState, Params
+from rtlr.training.alignment import Alignment, compare_gradients
 from rtlr.training.checkpoints import load_state, save_state
+from rtlr.training.credit import credit_by_lag
 from rtlr.training.fit import FitResult, fit
 from rtlr.training.gradients import value_and_grad
+from rtlr.training.jacobians import jacobian
+from rtlr.training.kalman import KalmanFilter
 from rtlr.training.learner import Learner, LearnerState
+from rtlr.training.levenberg_marquardt import LevenbergMarquardt
 from rtlr.training.model import Model, Scaling
 from rtlr.training.scores import score
 from rtlr.training.verification import check_gradients
 
 if TYPE_CHECKING:
+    from rtlr.plots.alignment import plot_credit
     from rtlr.plots.diagram import plot_network
     from rtlr.plots.predictions import plot_predictions
     from rtlr.plots.sensitivities import plot_sensitivities
@@ -42,6 +56,7 @@ if TYPE_CHECKING:
 
 # These need pandas or matplotlib, which are slow to import, so they load on first use.
 _LATE = {
+    "plot_credit": "rtlr.plots.alignment",
     "plot_network": "rtlr.plots.diagram",
     "plot_predictions": "rtlr.plots.predictions",
     "plot_sensitivities": "rtlr.plots.sensitivities",
@@ -53,11 +68,15 @@ _LATE = {
 __all__ = [
     "BPTT",
     "GRU",
+    "KFRTRL",
     "LRU",
     "LSTM",
+    "RFLO",
     "RTRL",
+    "UORO",
     "AThenBTask",
     "AddTask",
+    "Alignment",
     "AnBnTask",
     "BatchNorm",
     "Cell",
@@ -68,15 +87,19 @@ __all__ = [
     "DelayedXORTask",
     "Dense",
     "Dropout",
+    "EProp",
     "Elliott",
     "Facts",
     "FitResult",
     "Input",
+    "KalmanFilter",
+    "KeRNL",
     "LaserTask",
     "Layer",
     "LayerNorm",
     "Learner",
     "LearnerState",
+    "LevenbergMarquardt",
     "MackeyGlassTask",
     "Method",
     "MimicTask",
@@ -89,13 +112,20 @@ __all__ = [
     "Results",
     "Scaling",
     "Series",
+    "SnAp",
+    "Step",
+    "SyntheticGradients",
     "TableTask",
     "Task",
     "TextTask",
     "check_gradients",
+    "compare_gradients",
     "costs",
+    "credit_by_lag",
     "fit",
+    "jacobian",
     "load_state",
+    "plot_credit",
     "plot_network",
     "plot_predictions",
     "plot_sensitivities",

@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rtlr.runner.apply import predict_file
+from rtlr.runner.compare import compare_runs
 from rtlr.runner.config import parse_override
-from rtlr.runner.experiment import importing_from, run_experiment
+from rtlr.runner.experiment import run_experiment
 from rtlr.runner.parts import check_read_options
+from rtlr.runner.plan import importing_from
 from rtlr.runner.results import Results
 from rtlr.runner.spreadsheet import write_csv
 
@@ -20,6 +22,14 @@ def _run(arguments: argparse.Namespace) -> None:
         arguments.config, arguments.out, overrides, progress=not arguments.quiet
     )
     print(f"{results}\nTables and pictures are in {results.folder}")
+
+
+def _compare(arguments: argparse.Namespace) -> None:
+    overrides = dict(map(parse_override, arguments.set))
+    alignment, folder = compare_runs(
+        arguments.config, arguments.out, overrides, arguments.run, arguments.steps
+    )
+    print(f"{alignment}\nTables and pictures are in {folder}")
 
 
 def _plot(arguments: argparse.Namespace) -> None:
@@ -47,14 +57,23 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("rtlr", description="Recurrent learning experiments.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    run = commands.add_parser("run", help="train and score a config, or go on with it")
-    run.add_argument("config", type=Path, help="a TOML file")
-    run.add_argument("--out", type=Path, metavar="DIR", help="default: runs/CONFIG")
-    run.add_argument(
+    config = argparse.ArgumentParser(add_help=False)
+    config.add_argument("config", type=Path, help="a TOML file")
+    config.add_argument("--out", type=Path, metavar="DIR", help="default: runs/CONFIG")
+    config.add_argument(
         "--set", action="append", default=[], metavar="KEY=VALUE", help="override a dotted key"
     )
+
+    run = commands.add_parser("run", parents=[config], help="train and score a config, or go on")
     run.add_argument("--quiet", action="store_true", help="show no progress bar")
     run.set_defaults(command=_run)
+
+    compare = commands.add_parser(
+        "compare", parents=[config], help="hold a config's methods against the exact gradient"
+    )
+    compare.add_argument("--run", help="the run that trains, while the others ride along")
+    compare.add_argument("--steps", type=int, default=5000, help="default: 5000")
+    compare.set_defaults(command=_compare)
 
     plot = commands.add_parser("plot", help="redraw a folder's tables and pictures")
     plot.add_argument("folder", type=Path)

@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 PARTIAL = ".rtlr-partial"
 
@@ -27,3 +27,8 @@ def atomic(path: Path) -> Iterator[IO[bytes]]:
 def write_text(path: Path, text: str) -> None:
     with atomic(path) as file:
         file.write(text.encode())
+
+
+def write_picture(path: Path, figure: Any) -> None:
+    with atomic(path) as file:
+        figure.savefig(file, format="png")

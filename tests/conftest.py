@@ -1,7 +1,15 @@
 import os
+from importlib.metadata import version
 
-# Tests spend their time compiling small programs, and this halves it.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# Tests spend their time compiling small programs, which these flags make several times faster.
+# Set XLA_FLAGS, even to nothing, to test with the compiler as users have it.
+os.environ.setdefault(
+    "XLA_FLAGS",
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+    "--xla_cpu_parallel_codegen_split_count=1"
+    + " --xla_cpu_use_fusion_emitters=false"
+    * version("jaxlib").startswith("0.10."),
+)
 
 import jax
 import matplotlib

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
 
 from rtlr.network import arguments
-from rtlr.network.forward import Record, advance
+from rtlr.network.forward import Forced, Record, advance
 from rtlr.network.network import Network
 from rtlr.network.params import NetworkState, Params
 from rtlr.trees import Struct, add, zeros_like
@@ -60,6 +60,17 @@ class Method(ABC):
     def gradient(self, net: Network, trace: Any, dy: ArrayLike) -> Params:
         """`dy` times d(last output)/d(params) as this method sees it, summed over streams."""
 
+    def observe(self, net: Network, trace: Any, dy: ArrayLike) -> Any:
+        """Shows the method the last step's error, once, after its gradient has been taken.
+
+        Only a method that learns from the errors themselves needs to define it.
+        """
+        return trace
+
+    def _unlearned(self, net: Network, params: Params) -> PyTree:
+        """What `trace.learned` starts as, if the method learns. It outlasts a minibatch."""
+        return None
+
     # The rest lets the taped methods gather errors and send them back together.
 
     @property
@@ -75,13 +86,19 @@ class Method(ABC):
         self, net: Network, trace: Any, totals: Totals, dy: Array, count: Array, closing: Any
     ) -> tuple[Any, Totals]:
         """Takes the last step's error. The totals must be complete when `closing` is true."""
-        return trace, totals.plus(self.gradient(net, trace, dy), count)
+        return self.observe(net, trace, dy), totals.plus(self.gradient(net, trace, dy), count)
 
     def _sensitivities(self, net: Network, trace: Any) -> dict[str, Params]:
         raise ValueError(
             f"sensitivities: expected a learner whose method is RTRL, got {self!r}, "
             "which keeps no p-values"
         )
+
+    def _output_slopes(self, net: Network, trace: Any, y: Array) -> Params:
+        """d(y)/d(params) as this method sees it, with the axes of the last output in front."""
+        seeds = jnp.eye(y.size, dtype=y.dtype).reshape(y.size, *y.shape)
+        rows = jax.vmap(lambda dy: self.gradient(net, trace, dy))(seeds)
+        return jax.tree.map(lambda leaf: leaf.reshape(*y.shape, *leaf.shape[1:]), rows)
 
     def _operations(self, net: Network, streams: int) -> int | None:
         """For a step and its gradient, where loops keep the compiler from counting them."""
@@ -102,6 +119,9 @@ class _Foreign(Method):
 
     def gradient(self, net: Network, trace: Any, dy: ArrayLike) -> Params:
         return self.inner.gradient(net, trace, dy)
+
+    def observe(self, net: Network, trace: Any, dy: ArrayLike) -> Any:
+        return getattr(self.inner, "observe", super().observe)(net, trace, dy)
 
     def __repr__(self) -> str:
         return repr(self.inner)
@@ -137,10 +157,11 @@ def recorded_step(
     graph = net._graph
     arguments.check_params(graph, params)
     arguments.check_state(graph, params, state)
+    x, measured = x if isinstance(x, Forced) else (x, None)
     x, leading = arguments.check_inputs(graph, "x", x, state.batch_size, params.dtype, timed=False)
     if getattr(reset, "dtype", None) != jnp.int8:  # int8 may mark padding
         reset = arguments.check_resets("reset", reset, leading, timed=False)
-    return advance(graph, params, state, x, reset)
+    return advance(graph, params, state, Forced(x, measured), reset)
 
 
 def output_error(net: Network, state: NetworkState, dy: Any) -> Array:

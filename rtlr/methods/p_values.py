@@ -56,14 +56,23 @@ class Columns(ABC):
         """v @ P, for each stream."""
 
     @abstractmethod
-    def fold(self, p: Array, records: Record, walked: Errors, coupled: bool) -> Array:
+    def fold(self, p: Array, records: Record, walked: Errors, coupled: bool = False) -> Array:
         """A @ P + inputs.T @ U, from a walk for each seed.
 
         Where streams are coupled, `walked` has a second axis, for the stream of the seed.
         """
 
-    def _a(self, walked: Errors) -> Float[Array, "streams rows *streams reached"]:
-        return jnp.swapaxes(_take(_take(walked.values, self.seeds, 0), self.reached, -1), 0, 1)
+    def on_rows(self, v: Float[Array, "*leading state"]) -> Float[Array, "*leading reached"]:
+        return _take(v, self.reached, -1)
+
+    def jacobian(self, walked: Errors) -> Float[Array, "streams rows *streams reached"]:
+        """A."""
+        return jnp.swapaxes(self.on_rows(_take(walked.values, self.seeds, 0)), 0, 1)
+
+    def net_errors(self, walked: Errors) -> Float[Array, "rows *streams steps streams where units"]:
+        """U."""
+        assert isinstance(self.block, MatrixBlock)
+        return _take(self.block.errors(walked.probed), self.seeds, 0)
 
     def _direct(self, walked: Errors) -> Float[Array, "streams rows size"]:
         return jnp.swapaxes(_take(walked.direct[self.block.layer], self.seeds, 0), 0, 1)
@@ -87,17 +96,17 @@ class DenseColumns(Columns):
         return math.ceil(self.units / width), streams, self.rows, width * self.fan_in
 
     def times(self, v: Array, p: Array) -> Array:
-        v = _take(v, self.reached, -1)
+        v = self.on_rows(v)
         with full_precision():
             product = jnp.einsum("cbs,cbsn->cbn", lax.broadcast(v, p.shape[:1]), p)
         by_unit = jnp.swapaxes(product, 0, 1).reshape(len(v), -1, self.fan_in)[:, : self.units]
         return _unless_zero(v, jnp.swapaxes(by_unit, 1, 2).reshape(len(v), self.block.size))
 
-    def fold(self, p: Array, records: Record, walked: Errors, coupled: bool) -> Array:
-        a, block, width = self._a(walked), self.block, p.shape[-1] // self.fan_in
+    def fold(self, p: Array, records: Record, walked: Errors, coupled: bool = False) -> Array:
+        a, block, width = self.jacobian(walked), self.block, p.shape[-1] // self.fan_in
         is_matrix = isinstance(block, MatrixBlock)
         if isinstance(block, MatrixBlock):
-            inputs, u = block.inputs(records), _take(block.errors(walked.probed), self.seeds, 0)
+            inputs, u = block.inputs(records), self.net_errors(walked)
         else:
             u = self._direct(walked)
         u = jnp.pad(u, [(0, 0)] * (u.ndim - 1) + [(0, len(p) * width - self.units)])
@@ -120,7 +129,7 @@ class DenseColumns(Columns):
 
 
 class DiagonalColumns(Columns):
-    """For a layer whose units feed only themselves. Stored as (streams, rows, block size).
+    """For a layer whose units feed only themselves. They are one chunk, in the block's order.
 
     Its state is a few vectors of `units` numbers, and parameter c reaches entry `c % units`
     of each. So one row stands for a whole vector, and one seed, of all ones, walks it.
@@ -131,19 +140,19 @@ class DiagonalColumns(Columns):
         self.units = units
 
     def shape(self, streams: int) -> Shape:
-        return streams, self.rows, self.block.size
+        return 1, streams, self.rows, self.block.size
 
     def times(self, v: Array, p: Array) -> Array:
-        return self._mix(_take(v, self.reached, -1)[:, None], p)[:, 0]
+        return self._mix(self.on_rows(v)[:, None], p)[0, :, 0]
 
-    def fold(self, p: Array, records: Record, walked: Errors, coupled: bool) -> Array:
+    def fold(self, p: Array, records: Record, walked: Errors, coupled: bool = False) -> Array:
         block = self.block
         if not isinstance(block, MatrixBlock):
-            return self._mix(self._a(walked), p) + self._direct(walked)
-        u = _take(block.errors(walked.probed), self.seeds, 0)
+            return self._mix(self.jacobian(walked), p) + self._direct(walked)[None]
+        u = self.net_errors(walked)
         with full_precision():
             added = jnp.einsum("tbpi,rtbpu->briu", block.inputs(records), u)
-        return self._mix(self._a(walked), p) + added.reshape(p.shape)
+        return self._mix(self.jacobian(walked), p) + added.reshape(p.shape)
 
     def _mix(self, a: Float[Array, "streams new_rows reached"], p: Array) -> Array:
         streams, new_rows = a.shape[:2]
@@ -152,7 +161,7 @@ class DiagonalColumns(Columns):
         mixed = sum(
             jnp.where(a[:, :, s] == 0, 0, a[:, :, s] * p[:, :, s]) for s in range(self.rows)
         )
-        return jnp.reshape(mixed, (streams, new_rows, self.block.size))
+        return jnp.reshape(mixed, (1, streams, new_rows, self.block.size))
 
 
 class Layout:
@@ -166,7 +175,11 @@ class Layout:
         self.blocks = [
             block
             for block in blocks_of(graph)
-            if (graph.state_size([block.layer]) if local else graph.state_reached_by(block.layer))
+            if (
+                graph.has_local_memory(block.layer)
+                if local
+                else graph.state_reached_by(block.layer)
+            )
         ]
         self._is_diagonal = {
             block: local

@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from rtlr.methods.blocks import Block, DirectBlock, MatrixBlock
-from rtlr.network.forward import Record, evaluate, full_precision
+from rtlr.network.forward import Given, OnRead, Record, evaluate, full_precision
 from rtlr.network.graph import Graph, Probe
 from rtlr.network.params import Params
 from rtlr.trees import count_numbers
@@ -45,22 +45,21 @@ def replay(
     graph: Graph,
     weights: Params,
     record: Record,
-    values: Array,
-    probed: dict[Probe, Array],
-    direct: dict[str, Array],
+    point: Errors,
     blocks: Sequence[Block],
+    on_read: OnRead | None = None,
 ) -> tuple[Array, dict[str, Array]]:
     """A recorded step's new state and outputs, as a function of the three parts of `Errors`."""
-    weights = jax.tree.map(lambda leaf: leaf, weights)
+    (values, probed, direct), weights = point, jax.tree.map(lambda leaf: leaf, weights)
     for block in blocks:
         if isinstance(block, DirectBlock):
             block.write(direct[block.layer], weights)
     x = record.x
     if x is None:
         x = jnp.zeros((len(values), *graph.shapes[graph.input]), values.dtype)
-    now = evaluate(
-        graph, weights, values, x, record.reset, record.masks, True, record.probed | probed
-    )
+    measured = None if record.measured is None else (0, record.measured != 0)
+    given = Given(x, record.reset, record.masks, measured)
+    now = evaluate(graph, weights, values, given, True, record.probed | probed, on_read)
     return now.values, now.outputs
 
 
@@ -91,7 +90,7 @@ def pull_back(
     """Takes errors of a step's new state, and of the outputs of some layers, back through it."""
 
     def step(point: Errors) -> tuple[Array, dict[str, Array]]:
-        values, outputs = replay(graph, weights, record, *point, blocks)
+        values, outputs = replay(graph, weights, record, point, blocks)
         return values, {name: outputs[name] for name in d_outputs}
 
     _, transposed = jax.vjp(step, replay_point(weights, record, blocks, per_stream))

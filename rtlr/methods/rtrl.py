@@ -139,6 +139,9 @@ class RTRL(Method):
     def _sensitivities(self, net: Network, trace: RTRLTrace) -> dict[str, Params]:
         return {name: self._jacobian(net, trace, name) for name in net._graph.nodes}
 
+    def _output_slopes(self, net: Network, trace: RTRLTrace, y: Array) -> Params:
+        return self._jacobian(net, trace, net._graph.output)
+
     def _jacobian(self, net: Network, trace: RTRLTrace, name: str) -> Params:
         """d(this layer's output now)/d(params), with the axes of the output in front."""
         graph, values = net._graph, trace.network.values
@@ -203,6 +206,6 @@ def _check_fits(trace: RTRLTrace) -> None:
     check_fits(
         f"RTRL, with {bytes_of(trace.p):,} bytes ({in_units(bytes_of(trace.p))}) of p-values,",
         bytes_of(trace),
-        "Use BPTT(window=...), fewer units or streams, or units that feed only themselves.",
+        "Use BPTT(window=...), UORO() or SnAp(1), fewer units or streams, or an LRU.",
         copies=2.3,  # the caller's state, the next one, and the fold's errors
     )

@@ -32,6 +32,7 @@ def record_packing(graph: Graph) -> Packing:
             if k.trainable and k.connection.kind == "full"
         },
         shaped(*graph.shapes[graph.input]) if graph.pull_back_reads_input else None,
+        shaped(*graph.shapes[graph.output]) if graph.depth(graph.output) else None,
     )
     return Packing(Record(*template))
 
@@ -82,7 +83,7 @@ class Tape(Struct):
 
     @classmethod
     def of_sequence(
-        cls, graph: Graph, params: Params, state: NetworkState, xs: Array, resets: Array | None
+        cls, graph: Graph, params: Params, state: NetworkState, xs: Any, resets: Array | None
     ) -> tuple["Tape", NetworkState, Array]:
         """Runs through steps with time first. Gives their tape, the last state and the outputs."""
 

@@ -1,10 +1,13 @@
 """Activation functions."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import jaxprs_in_params
 from jaxtyping import Array
 
 from rtlr.checks import check_positive, unknown
@@ -46,13 +49,10 @@ NAMED: dict[str, Callable[[Array], Array]] = {
     "sigmoid": jax.nn.sigmoid,
     "softmax": jax.nn.softmax,
 }
-_ALSO_ELEMENTWISE = (
-    jax.nn.elu,
-    jax.nn.gelu,
-    jax.nn.leaky_relu,
-    jax.nn.silu,
-    jax.nn.softplus,
-    jnp.sin,
+_POINTWISE = re.compile(
+    "add|sub|mul|div|neg|abs|sign|max|min|clamp|exp2?|expm1|log|log1p|logistic|a?(sin|cos|tan)h?"
+    "|r?sqrt|pow|integer_pow|square|erfc?|eq|ne|lt|le|gt|ge|and|or|not|is_finite|select_n"
+    "|floor|ceil|round|stop_gradient|convert_element_type"
 )
 
 
@@ -71,10 +71,18 @@ def is_softmax(activation: Activation) -> bool:
     return resolve(activation) is jax.nn.softmax
 
 
-def is_elementwise(activation: Activation) -> bool:
-    """Whether it is known to keep units apart. A user's callable might mix them."""
-    function = resolve(activation)
-    known = function in (*NAMED.values(), *_ALSO_ELEMENTWISE) or isinstance(
-        function, Elliott | ClippedLinear
-    )
-    return known and not is_softmax(function)
+def is_elementwise(activation: Activation, size: int) -> bool:
+    """Whether its traced program, for so many units, is known to keep them apart."""
+    traced = jax.make_jaxpr(resolve(activation))(jax.ShapeDtypeStruct((size,), jnp.float32))
+    return _is_pointwise(traced.jaxpr)
+
+
+def _is_pointwise(jaxpr: Any) -> bool:
+    def holds(equation: Any) -> bool:
+        name = equation.primitive.name
+        if name in ("jit", "custom_jvp_call"):
+            return all(map(_is_pointwise, jaxprs_in_params(equation.params)))
+        spreads_a_scalar = name == "broadcast_in_dim" and not equation.invars[0].aval.shape
+        return spreads_a_scalar or bool(_POINTWISE.fullmatch(name))
+
+    return all(map(holds, jaxpr.eqns))

@@ -161,6 +161,26 @@ def check_resets(name: str, resets: Any, leading: Shape, *, timed: bool) -> Any:
     return resets.astype(bool)
 
 
+def check_feeds_back(graph: Graph, name: str) -> None:
+    if not graph.depth(graph.output):
+        raise ValueError(
+            f"{name}: expected a network that reads its past outputs, but nothing reads those of "
+            f"layer {graph.output!r}. Add a connection from it."
+        )
+
+
+def check_measured(graph: Graph, measured: Any, leading: Shape, dtype: Any) -> Any:
+    """Measured outputs as (values with zeros for NaN, where they are present)."""
+    if measured is None:
+        return None
+    check_feeds_back(graph, "measured")
+    values = as_floats(as_array("measured", measured), dtype)
+    if values.shape != (expected := (*leading, *graph.shapes[graph.output])):
+        raise ValueError(f"measured: expected the outputs' shape {expected}, got {values.shape}")
+    xp = jnp if is_traced(values) else np
+    return xp.where(xp.isnan(values), xp.zeros((), dtype), values), ~xp.isnan(values)
+
+
 def swap_time_and_batch(tree: Any, batch_size: int | None) -> Any:
     """Users put the batch first, and a scan puts time first."""
     if batch_size is None:

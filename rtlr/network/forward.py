@@ -1,6 +1,7 @@
 """One step of a network, for a batch of streams. Every method differentiates this code."""
 
 import math
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -30,6 +31,7 @@ class Record(Struct):
         probed: the net values, and the products that a layer reads apart.
         sources: what each trainable full connection read.
         x: the input, if the gradient of an elementwise weight needs it.
+        measured: where a measured output took the output's place, if the state holds it.
     """
 
     values: Float[Array, "streams state"]
@@ -38,6 +40,27 @@ class Record(Struct):
     probed: dict[Probe, Array]
     sources: dict[Pair, Array]
     x: Array | None
+    measured: Array | None
+
+
+class Forced(NamedTuple):
+    """An input, with the measured outputs that are fed back: (values, where they are present)."""
+
+    x: Any
+    measured: Any
+
+
+class Given(NamedTuple):
+    """All that a step takes beside the parameters and the state, with the streams first."""
+
+    x: Array
+    reset: Int[Array, " streams"]
+    masks: dict[Pair, Array]
+    measured: Any
+
+
+OnRead = Callable[[Link, int, Array], Array]
+"""Sees, and may change, what a connection reads at a delay."""
 
 
 class Evaluation(NamedTuple):
@@ -54,12 +77,13 @@ def full_precision() -> AbstractContextManager[Any]:
 
 
 def advance(
-    graph: Graph, params: Params, state: NetworkState, x: Array, reset: Any, train: bool = True
+    graph: Graph, params: Params, state: NetworkState, x: Any, reset: Any, train: bool = True
 ) -> tuple[NetworkState, Array, Record]:
     """Takes a step. `state`, `x` and the output have a batch axis or not; the record always has."""
     batched = state.batch_size is not None
-    values, held, x = jax.tree.map(
-        lambda leaf: leaf if batched else leaf[None], (state.values, state.masks, x)
+    fed = x if isinstance(x, Forced) else Forced(x, None)
+    values, held, (x, measured) = jax.tree.map(
+        lambda leaf: leaf if batched else leaf[None], (state.values, state.masks, fed)
     )
     reset = jnp.broadcast_to(jnp.asarray(0 if reset is None else reset, jnp.int8), (len(values),))
     masks: dict[Pair, Array] = {}
@@ -68,7 +92,8 @@ def advance(
         _check_can_train(graph, state)
         key, masks = _draw_masks(graph, key, held, reset, values.dtype)
         held = {pair: masks[pair] for pair in held}
-    now = evaluate(graph, params, values, _encode(graph, x, values.dtype), reset, masks, train)
+    given = Given(_encode(graph, x, values.dtype), reset, masks, measured)
+    now = evaluate(graph, params, values, given, train)
     if train:
         statistics = {
             name: _updated_statistics(graph.nodes[name], params, now.views[name], running)
@@ -84,11 +109,10 @@ def evaluate(
     graph: Graph,
     params: Params,
     values: Float[Array, "streams state"],
-    x: Array,
-    reset: Int[Array, " streams"],
-    masks: dict[Pair, Array],
+    given: Given,
     train: bool,
     replay: dict[Probe, Array] | None = None,
+    on_read: OnRead | None = None,
 ) -> Evaluation:
     """The layers in order.
 
@@ -96,7 +120,7 @@ def evaluate(
     cotangents are then the errors, and the products themselves are never formed.
     A layer's own parameters and an elementwise weight may have a leading axis of streams.
     """
-    streams, dtype = len(values), values.dtype
+    (x, reset, masks, measured), streams, dtype = given, len(values), values.dtype
     cleared = select(reset != 0, jnp.zeros_like(values), values)
     pieces = dict(zip(graph.names, graph.state.unpack(cleared), strict=True))
     outputs = {graph.input: x}
@@ -106,6 +130,8 @@ def evaluate(
     def read(link: Link) -> Array:
         past, _ = pieces[link.source]
         taps = [past[delay - 1] if delay else outputs[link.source] for delay in link.delays]
+        if on_read is not None:
+            taps = [on_read(link, *tap) for tap in zip(link.delays, taps, strict=True)]
         source = jnp.stack(taps, axis=1)
         if link.pair in masks:
             source = source * masks[link.pair]
@@ -140,9 +166,18 @@ def evaluate(
             result = _over_streams(node.layer.step, node, params, views[name], train)
             outputs[name], memories[name] = jax.tree.map(lambda leaf: leaf.astype(dtype), result)
 
-    shifted = [([outputs[name], *pieces[name][0]][:-1], memories[name]) for name in graph.names]
+    y = outputs[graph.output]
+    instead, is_measured = measured or (y, jnp.zeros(y.shape, bool))
+    fed_back = outputs | {graph.output: jnp.where(is_measured, instead, y) if measured else y}
+    shifted = [([fed_back[name], *pieces[name][0]][:-1], memories[name]) for name in graph.names]
     record = Record(
-        values, reset, masks, probed, sources, x if graph.pull_back_reads_input else None
+        values,
+        reset,
+        masks,
+        probed,
+        sources,
+        x if graph.pull_back_reads_input else None,
+        is_measured if graph.depth(graph.output) else None,
     )
     return Evaluation(graph.state.pack(shifted, (streams,), dtype), outputs, record, views)
 

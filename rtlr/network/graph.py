@@ -39,9 +39,22 @@ class Graph:
 
     def _state_of(self, name: str) -> tuple[list[Any], Any]:
         node = self.nodes.get(name)
+        return [shaped(*self.shapes[name])] * self.depth(name), node.memory if node else None
+
+    def depth(self, name: str) -> int:
+        """How many of a layer's past outputs the state holds."""
         delays = [max(link.delays) for link in self.links.values() if link.source == name]
-        depth = max([int(node.reads_previous if node else 0), *delays])
-        return [shaped(*self.shapes[name])] * depth, node.memory if node else None
+        return max([int(name in self.nodes and self.nodes[name].reads_previous), *delays])
+
+    def newest_rows(self, name: str) -> range:
+        """Where the state holds the layer's last output, if its depth is not 0."""
+        return range(self.rows[name].start, self.rows[name].start + self.size(name))
+
+    def has_local_memory(self, name: str) -> bool:
+        """Whether its state still matters with the backward paths between units cut."""
+        node, links = self.nodes[name], [k for k in self.links.values() if k.source == name]
+        is_read = any(link.delays != (0,) and not link.crosses_units_backward for link in links)
+        return is_read or node.reads_previous or bool(count_numbers(node.memory))
 
     def state_size(self, names: Iterable[str]) -> int:
         return sum(self.rows[name].stop - self.rows[name].start for name in names)

@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from rtlr.network import arguments, initial, wiring
 from rtlr.network.connection import Connection, Pair
-from rtlr.network.forward import advance
+from rtlr.network.forward import Forced, advance
 from rtlr.network.graph import Graph
 from rtlr.network.layers.base import Layer, describe
 from rtlr.network.layers.input import Input
@@ -77,11 +77,18 @@ class Network(Static):
         *,
         train: bool = False,
         key: PRNGKeyArray | None = None,
+        measured: ArrayLike | None = None,
     ) -> Array:
-        """The outputs for (time, features) or (batch, time, features), starting from rest."""
+        """The outputs for (time, features) or (batch, time, features), starting from rest.
+
+        Args:
+            measured: outputs that later steps read in the place of the network's own. Where
+                they are NaN it runs free, so a history followed by NaN gives a simulation.
+        """
         inputs = arguments.as_array("inputs", inputs)
         state = self.init_state(params, arguments.batch_size_of(self._graph, inputs))
-        return self._go(params, state, inputs, resets, train, key, ("inputs", "resets"), True)[1]
+        fed = Forced(inputs, measured)
+        return self._go(params, state, fed, resets, train, key, ("inputs", "resets"), True)[1]
 
     def step(
         self,
@@ -92,9 +99,12 @@ class Network(Static):
         *,
         train: bool = False,
         key: PRNGKeyArray | None = None,
+        measured: ArrayLike | None = None,
     ) -> tuple[NetworkState, Array]:
         """One step, with no learning. Where `reset` is true, the state is cleared first."""
-        return self._go(params, state, x, reset, train, key, ("x", "reset"), False)
+        return self._go(
+            params, state, Forced(x, measured), reset, train, key, ("x", "reset"), False
+        )
 
     def run(
         self,
@@ -105,15 +115,18 @@ class Network(Static):
         *,
         train: bool = False,
         key: PRNGKeyArray | None = None,
+        measured: ArrayLike | None = None,
     ) -> tuple[NetworkState, Array]:
         """Many steps from a given state."""
-        return self._go(params, state, xs, resets, train, key, ("xs", "resets"), True)
+        return self._go(
+            params, state, Forced(xs, measured), resets, train, key, ("xs", "resets"), True
+        )
 
     def _go(
         self,
         params: Params,
         state: NetworkState,
-        inputs: Any,
+        fed: Forced,
         resets: Any,
         train: bool,
         key: Any,
@@ -124,11 +137,12 @@ class Network(Static):
             arguments.check_params(self._graph, params)
             arguments.check_state(self._graph, params, state)
         inputs, leading = arguments.check_inputs(
-            self._graph, names[0], inputs, state.batch_size, params.dtype, timed=timed
+            self._graph, names[0], fed.x, state.batch_size, params.dtype, timed=timed
         )
         resets = arguments.check_resets(names[1], resets, leading, timed=timed)
         key = None if key is None else initial.key_data(key)
-        return _go(self, params, state, inputs, resets, key, bool(train), timed)
+        measured = arguments.check_measured(self._graph, fed.measured, leading, params.dtype)
+        return _go(self, params, state, Forced(inputs, measured), resets, key, bool(train), timed)
 
     def _repr_png_(self) -> bytes:
         """A notebook shows the diagram."""
@@ -160,7 +174,7 @@ def _go(
     net: Network,
     params: Params,
     state: NetworkState,
-    inputs: Array,
+    inputs: Forced,
     resets: Array | None,
     key: Array | None,
     train: bool,
@@ -171,7 +185,7 @@ def _go(
     arguments.check_state(graph, params, state)
     start = state if key is None or not graph.dropped else state.replace(key=key)
 
-    def step(state: NetworkState, data: tuple[Array, Array | None]) -> tuple[NetworkState, Array]:
+    def step(state: NetworkState, data: tuple[Forced, Array | None]) -> tuple[NetworkState, Array]:
         return advance(graph, params, state, *data, train)[:2]
 
     if timed:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -38,6 +39,10 @@ class Link:
     @property
     def recurrent(self) -> bool:
         return self.connection.source == self.connection.target
+
+    @property
+    def crosses_units_backward(self) -> bool:
+        return self.backward and not (self.recurrent and self.connection.kind != "full")
 
     @property
     def read_shape(self) -> Shape:
@@ -86,7 +91,7 @@ class Node:
         leaves = jax.tree.leaves(tree)
         return all(leaf.ndim > 0 and leaf.shape[-1] % self.layer.size == 0 for leaf in leaves)
 
-    @property
+    @cached_property
     def is_by_unit(self) -> bool:
         """Whether the layer is so many separate units, each with its own part of the state."""
         flat = len(self.shape) == len(self.net_shape) == 1

@@ -1,20 +1,33 @@
 """A config as plain data: reading it, overriding it, and unfolding its runs and grids."""
 
 import copy
+import hashlib
 import itertools
+import json
+import os
 import tomllib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rtlr.checks import check_count
 from rtlr.runner.build import ConfigError, at, check_keys, table, validated
-from rtlr.settings import simplified
+from rtlr.settings import as_data, simplified
 
 SECTIONS = ("data", "network", "method", "optimizer", "training")
 _TOP_LEVEL = (*SECTIONS, "seeds", "runs", "grid", "execution")
 FILE_KEYS = ("file", "test_file")
+Source = str | os.PathLike[str] | Mapping[str, Any]
+
+
+class Loaded(NamedTuple):
+    """A config with its overrides. `beside` is where its modules lie, and `name` its folder's."""
+
+    settings: dict[str, Any]
+    seeds: list[int]
+    beside: Path
+    name: str
 
 
 @dataclass(frozen=True)
@@ -76,6 +89,18 @@ def read_config(path: Path) -> dict[str, Any]:
 
     anchor(config, "")
     return config
+
+
+def load(config: Source, overrides: Mapping[str, Any] | None) -> Loaded:
+    if isinstance(config, Mapping):
+        settings, beside = as_data(config), Path.cwd()
+        name = hashlib.sha256(json.dumps([settings, as_data(overrides)]).encode()).hexdigest()[:12]
+    else:
+        path = Path(config)
+        settings, beside, name = read_config(path), path.parent, path.stem
+    settings = with_overrides(settings, as_data(overrides or {}))
+    check_keys(settings, _TOP_LEVEL, "")
+    return Loaded(settings, seeds_of(settings), beside, name)
 
 
 def parse_override(text: str) -> tuple[str, Any]:
@@ -181,7 +206,6 @@ def seeds_of(config: dict[str, Any]) -> list[int]:
 
 
 def variants_of(config: dict[str, Any]) -> list[Variant]:
-    check_keys(config, _TOP_LEVEL, "")
     shared = {key: config[key] for key in SECTIONS if key in config}
     method = config.get("method", {})
     kind = method.get("kind", "run") if isinstance(method, dict) else method

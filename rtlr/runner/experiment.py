@@ -1,12 +1,9 @@
 """Runs an experiment."""
 
-import hashlib
 import json
 import os
 import platform
-import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -22,9 +19,8 @@ from rtlr.runner import config as configs
 from rtlr.runner.build import at, call, table
 from rtlr.runner.folder import Folder
 from rtlr.runner.job import Job, total_steps
-from rtlr.runner.plan import Plan
+from rtlr.runner.plan import Plan, importing_from
 from rtlr.runner.results import Results
-from rtlr.settings import as_data
 
 
 @dataclass(frozen=True)
@@ -42,7 +38,7 @@ class Execution:
 
 
 def run_experiment(
-    config: str | os.PathLike[str] | Mapping[str, Any],
+    config: configs.Source,
     out: str | os.PathLike[str] | None = None,
     overrides: Mapping[str, Any] | None = None,
     *,
@@ -59,14 +55,8 @@ def run_experiment(
             or after a hash of the dict.
         overrides: values by dotted key, like `--set`.
     """
-    if isinstance(config, Mapping):
-        settings, beside = as_data(config), Path.cwd()
-        name = hashlib.sha256(json.dumps([settings, as_data(overrides)]).encode()).hexdigest()[:12]
-    else:
-        path = Path(config)
-        settings, beside, name = configs.read_config(path), path.parent, path.stem
-    settings = configs.with_overrides(settings, as_data(overrides or {}))
-    variants, seeds = configs.variants_of(settings), configs.seeds_of(settings)
+    settings, seeds, beside, name = configs.load(config, overrides)
+    variants = configs.variants_of(settings)
     execution = call(Execution, table(settings.get("execution", {}), "execution"), "execution")
     folder = Folder(Path("runs", name) if out is None else Path(out))
 
@@ -92,23 +82,9 @@ def run_experiment(
     return results
 
 
-@contextmanager
-def importing_from(folder: Path) -> Iterator[None]:
-    """Lets "module:name" in a config find a module that lies beside it."""
-    sys.path.append(entry := str(folder.resolve()))
-    try:
-        yield
-    finally:
-        sys.path.remove(entry)
-
-
-def _precision(plan: Plan) -> Any:
-    return jax.enable_x64(plan.training.dtype == "float64")
-
-
 def _groups(plan: Plan, seeds: list[int]) -> list[list[int]]:
     """As many seeds together as fit in memory."""
-    with at(f"run {plan.variant.label!r}"), _precision(plan):
+    with at(f"run {plan.variant.label!r}"), plan.precision():
         each = Job(plan, seeds[:1]).rehearse()
     together = max(1, device_memory() // (6 * max(each, 1)))
     return [seeds[i : i + together] for i in range(0, len(seeds), together)]
@@ -136,7 +112,7 @@ def run_job(
     on_progress: Callable[[int], Any],
 ) -> None:
     label, checkpoint = plan.variant.label, folder.checkpoint(plan.variant.label, seeds)
-    with _precision(plan):
+    with plan.precision():
         job = Job(plan, seeds)
         for seed, record, model in job.run(checkpoint, execution.checkpoint_seconds, on_progress):
             record["summary"] |= _environment()

@@ -169,11 +169,12 @@ class Job:
             return self._epoch, (self._sequences, self._keys, epochs), None
         window = self.feed.window(stage.start, stage.stop, WINDOW)
         steps = np.full(len(self.seeds), stage.stop - stage.start, np.int32)
-        return (
-            self._stream,
-            (window.now, window.arrived if stage.work == "learn" else None, steps),
-            window,
-        )
+        measured = None
+        if self.plan.loss.teacher_forcing:
+            is_measured = self.plan.is_measured(stage.start + np.arange(WINDOW))
+            measured = np.where(is_measured[:, None], window.now.targets, np.nan)
+        arrived = window.arrived if stage.work == "learn" else None
+        return self._stream, (window.now, arrived, measured, steps), window
 
     @cached_property
     def _keys(self) -> Array:
@@ -205,14 +206,18 @@ class Job:
         return state._replace(learning=learning), loss
 
     def _stream(
-        self, state: State, now: Series, arrived: Series | None, steps: Array
+        self, state: State, now: Series, arrived: Series | None, measured: Any, steps: Array
     ) -> tuple[State, Array]:
         plan = self.plan
 
         def step(t: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
             (learning, forecasting), ys = carry
             forecasting, y = plan.net.step(
-                learning.params, forecasting, now.inputs[t], now.resets[t]
+                learning.params,
+                forecasting,
+                now.inputs[t],
+                now.resets[t],
+                measured=None if measured is None else measured[t],
             )
             if arrived is not None:
                 learning, _ = plan.learner.step(learning, *(array[t] for array in arrived))

@@ -30,6 +30,7 @@ from rtlr.runner.build import (
     validated,
     with_kind,
 )
+from rtlr.training.updates import SecondOrder
 
 
 def _functions(module: Any, returning: str = "") -> dict[str, Any]:
@@ -150,7 +151,11 @@ def optimizer_from(spec: Any) -> Any:
         for name, function in _functions(optax).items()
         if function.__module__.endswith("alias") and name != "rprop"
     }
-    maker, settings = with_kind(spec, {"adam": optax.adam} | aliases, "optimizer")
+    maker, settings = with_kind(
+        spec, {"adam": optax.adam} | aliases | kinds_of(SecondOrder), "optimizer"
+    )
+    if isinstance(maker, type) and issubclass(maker, SecondOrder):
+        return call(maker, settings, "optimizer")
     before = []
     extras = {"clip": optax.clip_by_global_norm, "weight_decay": optax.add_decayed_weights}
     for name, transform in extras.items():

@@ -2,11 +2,15 @@
 
 import hashlib
 import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -58,6 +62,9 @@ class Training:
         update_every: online, the steps between updates.
         batch_size: offline, the sequences in a minibatch.
         sequence_length: offline, cuts longer sequences into pieces that each start from rest.
+        teacher_forcing: learning feeds back the targets in the outputs' place.
+        free_run: with teacher forcing, whether the scored parts feed back the network's own
+            outputs, after a measured history. If not, they are forecast one step ahead.
     """
 
     mode: Literal["online", "offline"] = "online"
@@ -67,6 +74,8 @@ class Training:
     batch_size: int | None = None
     sequence_length: int | None = None
     dtype: Literal["float32", "float64"] = "float32"
+    teacher_forcing: bool = False
+    free_run: bool = True
 
     def __post_init__(self) -> None:
         check_count("epochs", self.epochs)
@@ -75,6 +84,8 @@ class Training:
             check_count(name, getattr(self, name), optional=True)
             if getattr(self, name) and self.mode != mode:
                 raise ValueError(f'{name} expects mode = "{mode}", got "{self.mode}"')
+        if not (self.free_run or self.teacher_forcing):
+            raise ValueError("free_run = false expects teacher_forcing = true")
         if self.test == "learning" and self.mode != "online":
             raise ValueError('test = "learning" expects mode = "online", got "offline"')
 
@@ -88,6 +99,16 @@ def _task(settings: str, digests: str) -> Task:
 def _digest(file: Any) -> str:
     with open(file, "rb") as opened:
         return "sha256:" + hashlib.file_digest(opened, "sha256").hexdigest()
+
+
+@contextmanager
+def importing_from(folder: Path) -> Iterator[None]:
+    """Lets "module:name" in a config find a module that lies beside it."""
+    sys.path.append(entry := str(folder.resolve()))
+    try:
+        yield
+    finally:
+        sys.path.remove(entry)
 
 
 class Plan:
@@ -107,7 +128,13 @@ class Plan:
             self._load_data(table(settings["data"], "data"))
             self.net = parts.network_from(settings["network"], self.facts)
             with at("network"):
-                self.loss = losses.as_loss(self.net, self.facts.loss)
+                self.loss = losses.as_loss(self.net, self.facts.loss, self.training.teacher_forcing)
+            if self.loss.teacher_forcing and self.lag:
+                raise ConfigError(
+                    "training.teacher_forcing",
+                    f"expected a horizon of 0 or 1, got {self.facts.horizon}: a target would be "
+                    "fed back before it has arrived",
+                )
         except ConfigError as error:
             raise ConfigError(variant.place_of(error.path), error.problem) from error
 
@@ -166,10 +193,23 @@ class Plan:
     def dtype(self) -> Any:
         return jnp.dtype(self.training.dtype)
 
+    def precision(self) -> Any:
+        return jax.enable_x64(self.training.dtype == "float64")
+
+    def is_measured(self, steps: np.ndarray) -> np.ndarray:
+        """Whether forecasts after these steps may read their targets: all but the scored ones."""
+        is_warmup = (steps >= self.test_start) & (steps < self.test_start + self.split.warmup)
+        return (steps < self.train_end) | is_warmup | (not self.training.free_run)
+
     @cached_property
     def learner(self) -> Learner:
         return Learner(
-            self.net, self.method, self.optimizer, self.facts.loss, self.training.update_every
+            self.net,
+            self.method,
+            self.optimizer,
+            self.facts.loss,
+            self.training.update_every,
+            teacher_forcing=self.training.teacher_forcing,
         )
 
     def scalings(self, seed: int) -> tuple[Scaling | None, Scaling | None]:

@@ -136,13 +136,14 @@ class Results:
             "curves": self.plot_curves(),
             "curves-by-seconds": self.plot_curves("seconds"),
             "scores": self.plot_scores(),
+            "scores-by-seconds": self.plot_scores("run_seconds"),
+            "scores-by-memory": self.plot_scores("state_bytes"),
             "predictions": self.plot_predictions(),
         }
         for key in self._swept:
             pictures[f"scores-by-{re.sub(r'[^A-Za-z0-9_]+', '-', key)}"] = self.plot_scores(key)
         for name, figure in pictures.items():
-            with files.atomic(self.folder / f"{name}.png") as file:
-                figure.savefig(file, format="png")
+            files.write_picture(self.folder / f"{name}.png", figure)
 
     @property
     def _chosen(self) -> pd.DataFrame:

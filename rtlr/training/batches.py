@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from rtlr.network import arguments
-from rtlr.network.forward import PADDING
+from rtlr.network.forward import PADDING, Forced
 from rtlr.network.network import Network
 from rtlr.training.losses import Loss, Targets
 
@@ -22,6 +22,10 @@ class Steps(NamedTuple):
     @property
     def reset(self) -> Any:
         return False if self.resets is None else self.resets
+
+    def fed(self, loss: Loss) -> Any:
+        """What a network's step takes as its input."""
+        return Forced(self.inputs, tuple(self.targets)) if loss.teacher_forcing else self.inputs
 
 
 def checked_steps(
@@ -43,6 +47,16 @@ def checked_steps(
         loss.targets(y_name, targets, leading, dtype),
         arguments.check_resets(reset_name, resets, leading, timed=timed),
     )
+
+
+def checked_from_rest(
+    net: Network, loss: Loss, params: Any, inputs: Any, targets: Any, resets: Any
+) -> tuple[Steps, int | None]:
+    """One sequence or a batch of them, and the batch size that their shape shows."""
+    dtype, inputs = arguments.dtype_of(params), arguments.as_array("inputs", inputs)
+    batch_size = arguments.batch_size_of(net._graph, inputs)
+    given = {"inputs": inputs, "targets": targets, "resets": resets}
+    return checked_steps(net, loss, given, batch_size, dtype), batch_size
 
 
 def checked_sequences(

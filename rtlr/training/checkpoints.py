@@ -16,6 +16,7 @@ def _settings(learner: Learner) -> dict[str, Any]:
         "network": description_of(learner.net),
         "method": as_data(learner._method),
         "loss": as_data(learner._loss.spec),
+        "teacher_forcing": learner._loss.teacher_forcing,
         "update_every": learner._update_every,
     }
 

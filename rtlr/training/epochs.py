@@ -14,20 +14,24 @@ from rtlr.network.params import Params
 from rtlr.training import clock, losses, updates
 from rtlr.training.batches import Steps
 from rtlr.training.gradients import Objective
+from rtlr.training.jacobians import as_rows, outputs_and_slopes
 from rtlr.training.learner import Learner, LearnerState, with_statistics
+from rtlr.training.levenberg_marquardt import LevenbergMarquardt
 from rtlr.trees import Static, Struct, select
 
 
 class Progress(Struct):
     """What lasts from one minibatch to the next.
 
-    The clock counts time steps when online, and minibatches when offline.
+    The clock counts time steps when online, and minibatches when offline. `learned` is what
+    the method itself has learned, if anything.
     """
 
     params: Params
     opt_state: PyTree
     clock: Array
     divergence: Array
+    learned: PyTree
 
 
 class Epochs(Static):
@@ -37,17 +41,25 @@ class Epochs(Static):
         self, objective: Objective, optimizer: Any, length: int, update_every: int | None
     ) -> None:
         self.objective, self.optimizer, self.learner = objective, optimizer, None
-        updates.check_optimizer(optimizer)
+        loss = objective.loss
+        updates.check_optimizer(optimizer, loss, "offline" if update_every is None else "online")
         if update_every is not None:
             method = objective.method._for_sequences_of(length, update_every)
             self.learner = Learner(
-                objective.net, method, optimizer, objective.loss.spec, update_every
+                objective.net,
+                method,
+                optimizer,
+                loss.spec,
+                update_every,
+                teacher_forcing=loss.teacher_forcing,
             )
         self._identify_by(objective, optimizer, self.learner)
 
     def init(self, params: Params) -> Progress:
-        opt_state = updates.init_optimizer(self.optimizer, params)
-        return Progress(params, opt_state, clock.at(0), clock.at(-1))
+        net = self.objective.net
+        opt_state = updates.init_optimizer(net._graph, self.optimizer, params)
+        learned = self.objective.method._unlearned(net, params)
+        return Progress(params, opt_state, clock.at(0), clock.at(-1), learned)
 
     @partial(jax.jit, static_argnames="batch_size")
     def run(
@@ -77,22 +89,51 @@ class Epochs(Static):
     def _offline(
         self, progress: Progress, steps: Steps, batch_size: int, key: Array
     ) -> tuple[Progress, Array]:
-        objective = self.objective
-        error, totals, trace = objective.gradient(progress.params, steps, batch_size, key)
-        old = with_statistics(progress.params, trace), progress.opt_state
+        is_second_order = isinstance(self.optimizer, LevenbergMarquardt)
+        propose = self._gauss_newton if is_second_order else self._descend
+        error, new, trace = propose(progress, steps, batch_size, key)
+        old = progress.params, progress.opt_state
+        wanted = (losses.count(steps.targets) > 0) & (progress.divergence[0] < 0)
+        (params, opt_state), failed = updates.accept(wanted, new, old)
+        return Progress(
+            with_statistics(params, trace),
+            opt_state,
+            clock.later(progress.clock, 1),
+            select(failed, progress.clock, progress.divergence),
+            None if progress.learned is None else trace.learned,
+        ), error
+
+    def _descend(self, progress: Progress, steps: Steps, batch_size: int, key: Array) -> Any:
+        objective, params = self.objective, progress.params
+        error, totals, trace = objective.gradient(params, steps, batch_size, key, progress.learned)
         new = updates.propose(
             objective.net._graph,
             self.optimizer,
-            *old,
+            params,
+            progress.opt_state,
             totals.mean(),
             value=losses.mean(error, totals.count, 0),
             value_fn=lambda params: objective.value(params, steps, batch_size, key, train=True),
         )
-        (params, opt_state), failed = updates.accept(
-            (totals.count > 0) & (progress.divergence[0] < 0), new, old
+        return error, new, trace
+
+    def _gauss_newton(self, progress: Progress, steps: Steps, batch_size: int, key: Array) -> Any:
+        objective, params, targets = self.objective, progress.params, steps.targets
+        self.optimizer._check_fits(params, targets.present.size)
+        method = objective.method._for_sequences_of(len(steps.inputs), None)
+        ys, slopes, trace = outputs_and_slopes(
+            objective.net, method, params, steps.fed(objective.loss), steps.resets, batch_size, key
         )
-        divergence = select(failed, progress.clock, progress.divergence)
-        return Progress(params, opt_state, clock.later(progress.clock, 1), divergence), error
+        new = self.optimizer._propose(
+            objective.net._graph,
+            params,
+            progress.opt_state,
+            as_rows(slopes, targets.present),
+            losses.misses(ys, targets),
+            losses.count(targets),
+            lambda params: objective.value(params, steps, batch_size, key, train=True),
+        )
+        return objective.loss.error(ys, targets), new, trace
 
     def _online(
         self, progress: Progress, steps: Steps, batch_size: int, key: Array
@@ -101,9 +142,14 @@ class Epochs(Static):
         state: LearnerState = self.learner.init(progress.params, batch_size, key).replace(
             opt_state=progress.opt_state, clock=progress.clock, divergence=progress.divergence
         )
+        if progress.learned is not None:
+            state = state.replace(trace=state.trace.replace(learned=progress.learned))
         state, out = self.learner._scan(state, steps, close=True)
         error = jnp.where(out.count > 0, out.loss * out.count.astype(out.loss.dtype), 0).sum()
-        return Progress(state.params, state.opt_state, state.clock, state.divergence), error
+        learned = None if progress.learned is None else state.trace.learned
+        return Progress(
+            state.params, state.opt_state, state.clock, state.divergence, learned
+        ), error
 
 
 def _minibatches(sequences: int, batch_size: int, key: Array) -> Int[Array, "minibatches batch"]:

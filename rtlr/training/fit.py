@@ -13,6 +13,7 @@ import optax
 from rtlr.checks import check_count
 from rtlr.methods.base import Method, as_method
 from rtlr.methods.bptt import BPTT
+from rtlr.methods.rtrl import RTRL
 from rtlr.network import arguments
 from rtlr.network.network import Network
 from rtlr.network.params import Params
@@ -21,13 +22,14 @@ from rtlr.training import clock, losses
 from rtlr.training.batches import checked_sequences
 from rtlr.training.epochs import Epochs
 from rtlr.training.gradients import Objective
+from rtlr.training.kalman import KalmanFilter
 from rtlr.training.losses import LossSpec
+from rtlr.training.updates import SecondOrder
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_WHOLE_SEQUENCES = BPTT()
 _ADAM = optax.adam(1e-3)
 
 
@@ -73,7 +75,7 @@ def fit(
     net: Network,
     inputs: Any,
     targets: Any,
-    method: Method = _WHOLE_SEQUENCES,
+    method: Method | None = None,
     optimizer: Any = _ADAM,
     epochs: int = 100,
     seed: int = 0,
@@ -83,6 +85,7 @@ def fit(
     batch_size: int | None = None,
     validation: tuple[Any, Any] | None = None,
     update_every: int | None = None,
+    teacher_forcing: bool = False,
     progress: bool = True,
 ) -> FitResult:
     """Trains a network on sequences, each of which starts from rest.
@@ -92,8 +95,9 @@ def fit(
             lengths.
         targets: in the same form, with NaN for none. With "cross_entropy", also one class id
             for each sequence, which is the target of its last step.
-        method: by default, BPTT through whole sequences.
-        optimizer: any optax optimizer; by default, Adam at 1e-3.
+        method: by default, BPTT through whole sequences, or RTRL for a second-order optimizer.
+        optimizer: any optax optimizer, `LevenbergMarquardt` or `KalmanFilter`; by default, Adam
+            at 1e-3.
         seed: for the starting weights, which are `net.init(jax.random.key(seed))`, the order
             of the minibatches and dropout.
         params: weights to start from instead. Their dtype is that of the training.
@@ -101,9 +105,14 @@ def fit(
         validation: (inputs, targets), scored after each epoch.
         update_every: learn online, with an update after so many steps and at the end of a
             minibatch. By default it is offline, with one update for each minibatch.
+        teacher_forcing: feed back the targets in the outputs' place, in validation too.
         progress: whether to show a progress bar.
     """
-    checked_loss = losses.as_loss(net, loss)
+    checked_loss = losses.as_loss(net, loss, teacher_forcing)
+    if method is None:
+        method = RTRL() if isinstance(optimizer, SecondOrder) else BPTT()
+    if update_every is None and isinstance(optimizer, KalmanFilter):
+        update_every = 1
     check_count("epochs", epochs)
     check_count("seed", seed, minimum=0)
     check_count("batch_size", batch_size, optional=True)

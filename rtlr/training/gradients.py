@@ -17,7 +17,7 @@ from rtlr.network.initial import key_data
 from rtlr.network.network import Network
 from rtlr.network.params import Params
 from rtlr.training import losses
-from rtlr.training.batches import Steps, checked_steps
+from rtlr.training.batches import Steps, checked_from_rest
 from rtlr.training.losses import Loss, LossSpec
 from rtlr.trees import Static
 
@@ -30,7 +30,7 @@ class Objective(Static):
         self._identify_by(net, method, loss)
 
     def gradient(
-        self, params: Params, steps: Steps, batch_size: int | None, key: Any
+        self, params: Params, steps: Steps, batch_size: int | None, key: Any, learned: Any = None
     ) -> tuple[Array, Totals, Any]:
         """The summed error, the totals and the last trace, for steps with time first."""
         net, length = self.net, len(steps.inputs)
@@ -38,10 +38,11 @@ class Objective(Static):
         if isinstance(method, BPTT) and method._window >= length > 0:
             return self._in_one_pass(params, steps, batch_size, key)
         trace = with_fixed_weights(net._graph, method.init(net, params, batch_size, key), params)
+        trace = trace if learned is None else trace.replace(learned=learned)
 
         def step(carry: tuple[Any, Totals], now: tuple[Steps, Array]) -> tuple[Any, Array]:
             (trace, totals), (data, is_last) = carry, now
-            trace, y = method.step(net, params, trace, data.inputs, data.reset)
+            trace, y = method.step(net, params, trace, data.fed(self.loss), data.reset)
             error, dy = jax.value_and_grad(self.loss.error)(y, data.targets)
             count = losses.count(data.targets)
             return method._accumulate(net, trace, totals, dy, count, is_last), error
@@ -55,7 +56,7 @@ class Objective(Static):
         self, params: Params, steps: Steps, batch_size: int | None, key: Any
     ) -> tuple[Array, Totals, Any]:
         graph, state = self.net._graph, self.net.init_state(params, batch_size, key)
-        tape, state, ys = Tape.of_sequence(graph, params, state, steps.inputs, steps.resets)
+        tape, state, ys = Tape.of_sequence(graph, params, state, steps.fed(self.loss), steps.resets)
         error, dys = jax.value_and_grad(self.loss.error)(ys, steps.targets)
         tape = tape.replace(errors=dys.reshape(tape.errors.shape))
         count = losses.count(steps.targets)
@@ -65,19 +66,26 @@ class Objective(Static):
         self, params: Params, steps: Steps, batch_size: int | None, key: Any, train: bool
     ) -> Array:
         error = self.loss.error(
-            predictions_of(self.net, params, steps, batch_size, key, train), steps.targets
+            predictions_of(self.net, self.loss, params, steps, batch_size, key, train),
+            steps.targets,
         )
         return losses.mean(error, losses.count(steps.targets), 0)
 
 
-@partial(jax.jit, static_argnames=("batch_size", "train"))
+@partial(jax.jit, static_argnames=("loss", "batch_size", "train"))
 def predictions_of(
-    net: Network, params: Params, steps: Steps, batch_size: int | None, key: Any, train: bool
+    net: Network,
+    loss: Loss,
+    params: Params,
+    steps: Steps,
+    batch_size: int | None,
+    key: Any,
+    train: bool,
 ) -> Array:
     """From rest, for checked steps with time first, which may hold padding."""
 
     def step(state: Any, data: Steps) -> tuple[Any, Array]:
-        return advance(net._graph, params, state, data.inputs, data.resets, train)[:2]
+        return advance(net._graph, params, state, data.fed(loss), data.resets, train)[:2]
 
     return lax.scan(step, net.init_state(params, batch_size, key), steps)[1]
 
@@ -91,6 +99,8 @@ def value_and_grad(
     loss: LossSpec = "mse",
     resets: ArrayLike | None = None,
     key: PRNGKeyArray | None = None,
+    *,
+    teacher_forcing: bool = False,
 ) -> tuple[Array, Params]:
     """The loss over sequences that start from rest, and its gradient as `method` sees it.
 
@@ -104,14 +114,11 @@ def value_and_grad(
             for one step of one stream.
         resets: true where a step starts a new sequence in its stream.
         key: for dropout, and for methods that draw random numbers.
+        teacher_forcing: feed back the targets, where there are any, in the outputs' place.
     """
-    checked_loss = losses.as_loss(net, loss)
+    checked_loss = losses.as_loss(net, loss, teacher_forcing)
     objective = Objective(net, as_method(method), checked_loss)
-    dtype = arguments.dtype_of(params)
-    inputs = arguments.as_array("inputs", inputs)
-    batch_size = arguments.batch_size_of(net._graph, inputs)
-    given = {"inputs": inputs, "targets": targets, "resets": resets}
-    steps = checked_steps(net, checked_loss, given, batch_size, dtype)
+    steps, _ = checked_from_rest(net, checked_loss, params, inputs, targets, resets)
     return _value_and_grad(objective, params, steps, None if key is None else key_data(key))
 
 

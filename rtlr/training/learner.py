@@ -17,6 +17,8 @@ from rtlr.network.network import Network
 from rtlr.network.params import NetworkState, Params
 from rtlr.training import clock, losses, updates
 from rtlr.training.batches import Steps, checked_steps
+from rtlr.training.jacobians import as_rows
+from rtlr.training.kalman import KalmanFilter
 from rtlr.training.losses import LossSpec, Targets
 from rtlr.trees import Static, Struct, select
 
@@ -103,10 +105,11 @@ class Learner(Static):
 
     Args:
         method: where the gradient comes from, such as `RTRL()` or `BPTT(25)`.
-        optimizer: any optax optimizer.
+        optimizer: any optax optimizer, or a `KalmanFilter`.
         loss: "mse", "cross_entropy" (on logits), or `loss(prediction, target) -> scalar`.
         update_every: the steps between updates; by default 1, or BPTT's stride. An update
             uses the gradient of the loss over those steps, and is skipped if they had no target.
+        teacher_forcing: feed back each target, where there is one, in the output's place.
 
     Example:
         >>> learner = rtlr.Learner(net, rtlr.RTRL(), optax.adam(1e-3))
@@ -121,10 +124,11 @@ class Learner(Static):
         optimizer: Any,
         loss: LossSpec = "mse",
         update_every: int | None = None,
+        *,
+        teacher_forcing: bool = False,
     ) -> None:
-        self._loss, self._method = losses.as_loss(net, loss), as_method(method)
+        self._loss, self._method = losses.as_loss(net, loss, teacher_forcing), as_method(method)
         self._net, self._optimizer = net, optimizer
-        updates.check_optimizer(optimizer)
         check_count("update_every", update_every, optional=True)
         stride = self._method._stride
         self._update_every = int(update_every or stride)
@@ -132,6 +136,12 @@ class Learner(Static):
             raise ValueError(
                 f"update_every: expected a multiple of the stride of {method}, {stride}, "
                 f"got {update_every}"
+            )
+        updates.check_optimizer(optimizer, self._loss, "online")
+        if isinstance(optimizer, KalmanFilter) and self._update_every > 1:
+            raise ValueError(
+                "KalmanFilter updates at every step, so expected update_every, and BPTT's "
+                f"stride, to be 1, got {self._update_every}"
             )
         self._identify_by(net, self._method, optimizer, self._loss, self._update_every)
 
@@ -152,7 +162,7 @@ class Learner(Static):
         params = jax.tree.map(lambda leaf: jnp.array(leaf, params.dtype), params)
         return LearnerState(
             params=params,
-            opt_state=updates.init_optimizer(self._optimizer, params),
+            opt_state=updates.init_optimizer(self._net._graph, self._optimizer, params),
             trace=trace,
             interval=Interval.empty(params) if self._update_every > 1 else None,
             clock=clock.at(0),
@@ -215,9 +225,11 @@ class Learner(Static):
 
     def _advance(self, carry: _Carry, now: tuple[Steps, Any]) -> tuple[_Carry, Any]:
         (data, is_last), method, net = now, self._method, self._net
-        trace, y = method.step(net, carry.params, carry.trace, data.inputs, data.reset)
+        trace, y = method.step(net, carry.params, carry.trace, data.fed(self._loss), data.reset)
         carry = carry._replace(trace=trace, params=with_statistics(carry.params, trace))
-        if carry.interval is None:
+        if isinstance(self._optimizer, KalmanFilter):
+            carry = self._filter(carry, y, data.targets)
+        elif carry.interval is None:
             carry = self._learn_now(carry, y, data.targets)
         else:
             carry = self._gather(carry, y, data.targets, is_last)
@@ -229,7 +241,15 @@ class Learner(Static):
             lambda y: losses.mean(self._loss.error(y, targets), count, 0)
         )(y)
         grads = self._method.gradient(self._net, carry.trace, dy)
+        carry = carry._replace(trace=self._method.observe(self._net, carry.trace, dy))
         return self._update(carry, grads, value, count)
+
+    def _filter(self, carry: _Carry, y: Array, targets: Targets) -> _Carry:
+        h = as_rows(self._method._output_slopes(self._net, carry.trace, y), targets.present)
+        new = self._optimizer._propose(
+            self._net._graph, carry.params, carry.opt_state, h, losses.misses(y, targets)
+        )
+        return _accepted(carry, new, losses.count(targets))
 
     def _gather(self, carry: _Carry, y: Array, targets: Targets, is_last: Any) -> _Carry:
         error, dy = jax.value_and_grad(self._loss.error)(y, targets)
@@ -252,8 +272,13 @@ class Learner(Static):
     def _update(self, carry: _Carry, grads: Params, value: Array, count: Array) -> _Carry:
         old = carry.params, carry.opt_state
         new = updates.propose(self._net._graph, self._optimizer, *old, grads, value=value)
-        (params, opt_state), failed = updates.accept((count > 0) & ~carry.diverged, new, old)
-        return carry._replace(params=params, opt_state=opt_state, diverged=carry.diverged | failed)
+        return _accepted(carry, new, count)
+
+
+def _accepted(carry: _Carry, new: tuple[Params, PyTree], count: Array) -> _Carry:
+    old = carry.params, carry.opt_state
+    (params, opt_state), failed = updates.accept((count > 0) & ~carry.diverged, new, old)
+    return carry._replace(params=params, opt_state=opt_state, diverged=carry.diverged | failed)
 
 
 def with_statistics(params: Params, trace: PyTree) -> Params:

@@ -28,11 +28,12 @@ class Targets(NamedTuple):
 
 @dataclass(frozen=True)
 class Loss:
-    """A loss for one network's output."""
+    """A loss for one network's output, whose targets may be fed back in its place."""
 
     spec: LossSpec
     layer: str
     shape: Shape
+    teacher_forcing: bool = False
 
     def targets(self, name: str, given: Any, leading: Shape, dtype: Any) -> Targets:
         """Checks the user's targets against the inputs' leading shape."""
@@ -97,6 +98,11 @@ class Loss:
         return errors
 
 
+def misses(prediction: Array, targets: Targets) -> Array:
+    """Target minus prediction, flat, and zero where there is no target."""
+    return jnp.where(targets.present, targets.values - prediction, 0).ravel()
+
+
 def count(targets: Targets) -> Array:
     return jnp.sum(targets.present, dtype=jnp.int32)
 
@@ -105,7 +111,7 @@ def mean(error: Array, count: Array, without_targets: float) -> Array:
     return jnp.where(count > 0, error / jnp.maximum(count, 1).astype(error.dtype), without_targets)
 
 
-def as_loss(net: Network, spec: LossSpec) -> Loss:
+def as_loss(net: Network, spec: LossSpec, teacher_forcing: bool = False) -> Loss:
     if not isinstance(net, Network):
         raise ValueError(f"net: expected a Network, got {type(net).__name__}")
     names = ("mse", "cross_entropy")
@@ -123,7 +129,13 @@ def as_loss(net: Network, spec: LossSpec) -> Loss:
                 f'loss "cross_entropy" expects a logit for each of 2 or more classes, but the '
                 f"output layer {layer!r} has size 1"
             )
-    return Loss(spec, layer, shape)
+    if teacher_forcing:
+        arguments.check_feeds_back(net._graph, "teacher_forcing")
+        if spec != "mse":
+            raise ValueError(
+                f'teacher_forcing: expected the loss "mse", whose targets are outputs, got {spec!r}'
+            )
+    return Loss(spec, layer, shape, bool(teacher_forcing))
 
 
 def _check_probabilities(name: str, values: Any, missing: Any) -> None:

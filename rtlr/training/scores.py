@@ -65,10 +65,11 @@ def score(
     """
     check_choice("loss", loss, ("mse", "cross_entropy"))
     arguments.check_params(net._graph, params)
-    data = checked_sequences(net, losses.as_loss(net, loss), inputs, targets, params.dtype)
+    checked_loss = losses.as_loss(net, loss)
+    data = checked_sequences(net, checked_loss, inputs, targets, params.dtype)
     sequences = len(data.inputs)
     data = jax.tree.map(lambda leaf: np.swapaxes(leaf, 0, 1), data)
-    ys = np.asarray(predictions_of(net, params, data, sequences, None, train=False))
+    ys = np.asarray(predictions_of(net, checked_loss, params, data, sequences, None, train=False))
     each = terms(loss, ys, data.targets)
     scores = from_sums(loss, each.reshape(-1, *each.shape[-2:]).sum(axis=0))
     names = ("loss", "nmse", "rmse") if loss == "mse" else ("loss", "accuracy")

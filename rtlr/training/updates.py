@@ -1,6 +1,7 @@
 """One optimizer step, which spares what is frozen and refuses what is not finite."""
 
-from typing import Any
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -9,17 +10,41 @@ from jaxtyping import Array, PyTree
 
 from rtlr.network.graph import Graph
 from rtlr.network.params import Params
+from rtlr.training.losses import Loss
 from rtlr.trees import select
 
 
-def check_optimizer(optimizer: Any) -> None:
+class SecondOrder(ABC):
+    """Base of the optimizers that take the outputs' Jacobian, and not a gradient."""
+
+    _mode: ClassVar[str]
+
+    @abstractmethod
+    def _init(self, graph: Graph, params: Params) -> PyTree: ...
+
+
+def check_optimizer(optimizer: Any, loss: Loss, mode: str) -> None:
+    if isinstance(optimizer, SecondOrder):
+        name = type(optimizer).__name__
+        if mode != optimizer._mode:
+            raise ValueError(
+                f"optimizer: {name} learns {optimizer._mode}, got {mode} training. Online, use "
+                "KalmanFilter; offline, use LevenbergMarquardt with fit."
+            )
+        if loss.spec != "mse":
+            raise ValueError(
+                f'loss: {name} expects "mse", got {loss.spec!r}. Use an optax optimizer.'
+            )
+        return
     if not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
         raise ValueError(
             f"optimizer: expected an optax optimizer such as optax.adam(1e-3), got {optimizer!r}"
         )
 
 
-def init_optimizer(optimizer: Any, params: Params) -> PyTree:
+def init_optimizer(graph: Graph, optimizer: Any, params: Params) -> PyTree:
+    if isinstance(optimizer, SecondOrder):
+        return optimizer._init(graph, params)
     # Copies, with fixed dtypes: a state can be donated, and a second call finds the first's code.
     return jax.tree.map(lambda leaf: jnp.array(leaf, jnp.result_type(leaf)), optimizer.init(params))
 

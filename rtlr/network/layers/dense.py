@@ -32,7 +32,7 @@ class Dense(Layer):
 
     @property
     def elementwise(self) -> bool:
-        return activations.is_elementwise(self.activation)
+        return activations.is_elementwise(self.activation, self.size)
 
     def step(self, now: Now) -> tuple[Array, None]:
         output = activations.resolve(self.activation)(now.net)

@@ -24,7 +24,7 @@ class _Gated(Layer):
 
     @property
     def elementwise(self) -> bool:
-        return activations.is_elementwise(self.activation)
+        return activations.is_elementwise(self.activation, self.size)
 
 
 @dataclass(frozen=True)

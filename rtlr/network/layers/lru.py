@@ -49,7 +49,7 @@ class LRU(Layer):
 
     @property
     def elementwise(self) -> bool:
-        return activations.is_elementwise(self.activation)
+        return activations.is_elementwise(self.activation, 2 * self.size)
 
     def shapes(self, sources: object) -> tuple[tuple[int], tuple[int]]:
         return (2 * self.size,), (2 * self.size,)

@@ -1,0 +1,58 @@
+"""The methods of a config, riding along with one of its runs."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from rtlr import files
+from rtlr.checks import check_choice, check_count
+from rtlr.plots.alignment import plot_credit
+from rtlr.runner.config import Source, load, variants_of
+from rtlr.runner.feed import Feed
+from rtlr.runner.plan import Plan, importing_from
+from rtlr.runner.spreadsheet import write_csv
+from rtlr.training.alignment import Alignment, compare_gradients
+from rtlr.training.credit import credit_by_lag
+
+
+def compare_runs(
+    config: Source,
+    out: str | os.PathLike[str] | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    run: str | None = None,
+    steps: int = 5000,
+) -> tuple[Alignment, Path]:
+    """`rtlr compare`. Each run takes part with the first point of its grid, on the first seed."""
+    check_count("steps", steps)
+    loaded = load(config, overrides)
+    first = {variant.name: variant for variant in reversed(variants_of(loaded.settings))}
+    names = list(loaded.settings.get("runs") or first)
+    check_choice("run", run or names[0], names)
+    with importing_from(loaded.beside):
+        plans = {name: Plan(first[name]) for name in names}
+    plan, seed = plans[run or names[0]], loaded.seeds[0]
+    steps = min(steps, plan.train_end - plan.lag)
+    with plan.precision():
+        xs, ys, resets = (a[0] for a in Feed(plan, [seed]).window(0, steps, steps).now)
+        key, methods = jax.random.key(seed), {name: p.method for name, p in plans.items()}
+        params = plan.net.init(key, plan.dtype)
+        alignment = compare_gradients(plan.learner, params, xs, ys, methods, resets, key)
+        learned, loss = alignment.state.params, plan.facts.loss
+        credit = credit_by_lag(plan.net, learned, xs, ys, loss=loss, resets=resets, key=key)
+
+    folder = Path("runs", loaded.name) if out is None else Path(out)
+    write_csv(folder / "gradients.csv", alignment.table().reset_index())
+    write_csv(folder / "gradients-by-lag.csv", credit)
+    pictures = {
+        "cosine": alignment.plot(),
+        "norm": alignment.plot("norm_ratio"),
+        "by-connection": alignment.plot_connections(),
+        "pairs": alignment.plot_pairs(),
+        "by-lag": plot_credit(credit),
+    }
+    for name, figure in pictures.items():
+        files.write_picture(folder / f"gradients-{name}.png", figure)
+    return alignment, folder
