@@ -1,6 +1,5 @@
 """The baselines: RTRL and BPTT as one would write them by hand in JAX."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -30,8 +29,8 @@ def split(params: Any) -> tuple[Any, Any]:
     return (weights["x", "h"], weights["h", "h"], biases["h"]), (weights["h", "y"], biases["y"])
 
 
-def textbook_rtrl(kind: str, params: Any) -> tuple[Callable[..., Any], Any]:
-    """A jitted scan of jacrev and D @ P + M, with SGD at every step, and its first carry."""
+def textbook_rtrl(kind: str, params: Any, streams: int | None = None) -> tuple[Any, Any]:
+    """A scan of jacrev and D @ P + M, with SGD at every step, and its first carry."""
     cell, readout = split(params)
     flat, unravel = ravel_pytree(cell)
     units = len(cell[1])
@@ -44,16 +43,27 @@ def textbook_rtrl(kind: str, params: Any) -> tuple[Callable[..., Any], Any]:
     def loss(readout: Any, state: jax.Array, target: jax.Array) -> jax.Array:
         return jnp.mean((state[:units] @ readout[0] + readout[1] - target) ** 2)
 
-    def step(carry: Any, data: Any) -> tuple[Any, jax.Array]:
-        (flat, readout, state, p), (x, target) = carry, data
-        (m, d), state = jax.jacrev(next_state, (0, 1), has_aux=True)(flat, state, x)
+    def one_stream(weights: Any, state: Any, p: Any, x: Any, target: Any) -> Any:
+        (m, d), state = jax.jacrev(next_state, (0, 1), has_aux=True)(weights[0], state, x)
         p = d @ p + m
-        value, (d_readout, d_state) = jax.value_and_grad(loss, (0, 1))(readout, state, target)
-        readout = jax.tree.map(lambda w, g: w - RATE * g, readout, d_readout)
-        return (flat - RATE * (d_state @ p), readout, state, p), value
+        value, (d_readout, d_state) = jax.value_and_grad(loss, (0, 1))(weights[1], state, target)
+        return state, p, (value, (d_state @ p, d_readout))
 
-    run = jax.jit(lambda carry, xs, ys: lax.scan(step, carry, (xs, ys)))
-    return run, (flat, readout, jnp.zeros(size), jnp.zeros((size, len(flat))))
+    def step(carry: Any, data: Any) -> tuple[Any, jax.Array]:
+        if streams is None:
+            state, p, (value, grads) = one_stream(*carry, *data)
+        else:
+            state, p, each = jax.vmap(one_stream, (None, 0, 0, 0, 0))(*carry, *data)
+            value, grads = jax.tree.map(lambda leaf: leaf.mean(axis=0), each)
+        return (jax.tree.map(lambda w, g: w - RATE * g, carry[0], grads), state, p), value
+
+    def run(carry: Any, xs: jax.Array, ys: jax.Array) -> Any:
+        data = (xs, ys) if streams is None else (xs.swapaxes(0, 1), ys.swapaxes(0, 1))
+        with jax.default_matmul_precision("highest"):
+            return lax.scan(step, carry, data)
+
+    rows = (size,) if streams is None else (streams, size)
+    return run, ((flat, readout), jnp.zeros(rows), jnp.zeros((*rows, len(flat))))
 
 
 @jax.jit

@@ -11,6 +11,7 @@ from rtlr import files
 from rtlr.checks import check_choice, check_count
 from rtlr.plots.alignment import plot_credit
 from rtlr.runner.config import Source, load, variants_of
+from rtlr.runner.execution import Execution
 from rtlr.runner.feed import Feed
 from rtlr.runner.plan import Plan, importing_from
 from rtlr.runner.spreadsheet import write_csv
@@ -35,7 +36,8 @@ def compare_runs(
         plans = {name: Plan(first[name]) for name in names}
     plan, seed = plans[run or names[0]], loaded.seeds[0]
     steps = min(steps, plan.train_end - plan.lag)
-    with plan.precision():
+    execution = Execution.of(loaded.settings)
+    with plan.precision(), execution.on_device():
         xs, ys, resets = (a[0] for a in Feed(plan, [seed]).window(0, steps, steps).now)
         key, methods = jax.random.key(seed), {name: p.method for name, p in plans.items()}
         params = plan.net.init(key, plan.dtype)

@@ -2,39 +2,21 @@
 
 import json
 import os
-import platform
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from importlib.metadata import version
+from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-import jax
-
 from rtlr import files
-from rtlr.checks import check_between
 from rtlr.methods.memory import device_memory
 from rtlr.progress import progress_bar
 from rtlr.runner import config as configs
-from rtlr.runner.build import at, call, table
+from rtlr.runner.build import at
+from rtlr.runner.execution import Execution, Finished, Work, finish
 from rtlr.runner.folder import Folder
 from rtlr.runner.job import Job, total_steps
 from rtlr.runner.plan import Plan, importing_from
 from rtlr.runner.results import Results
-
-
-@dataclass(frozen=True)
-class Execution:
-    """The [execution] table: how to run, which is no part of what an experiment is.
-
-    Args:
-        checkpoint_seconds: the time between the checkpoints of a run in progress.
-    """
-
-    checkpoint_seconds: float = 10.0
-
-    def __post_init__(self) -> None:
-        check_between("checkpoint_seconds", self.checkpoint_seconds, 0, float("inf"))
 
 
 def run_experiment(
@@ -57,26 +39,26 @@ def run_experiment(
     """
     settings, seeds, beside, name = configs.load(config, overrides)
     variants = configs.variants_of(settings)
-    execution = call(Execution, table(settings.get("execution", {}), "execution"), "execution")
+    execution = Execution.of(settings)
     folder = Folder(Path("runs", name) if out is None else Path(out))
 
-    with importing_from(beside):
+    # A cluster's devices need not be on this machine.
+    with importing_from(beside), nullcontext() if execution.address else execution.on_device():
         plans = [Plan(variant) for variant in variants]
         groups = [_groups(plan, seeds) for plan in plans]
         folder.claim({"config": settings, "seeds": seeds, "runs": list(map(_entry, plans))})
-        work = [
-            (plan, group)
+        works = [
+            Work(plan, group, folder.checkpoint(plan.variant.label, group))
             for plan, each in zip(plans, groups, strict=True)
             for group in each
             if not all(folder.record(plan.variant.label, seed).exists() for seed in group)
         ]
-        total = sum(total_steps(plan) * len(group) for plan, group in work)
-        with progress_bar(total, "step", show=progress and bool(work)) as bar:
-            for plan, group in work:
-                bar.set_description(plan.variant.label[:40])
-                run_job(plan, group, folder, execution, bar.update)
-    for finished in folder.path.glob("checkpoints/*.npz"):
-        finished.unlink()
+        total = sum(total_steps(work.plan) * len(work.seeds) for work in works)
+        with progress_bar(total, "step", show=progress and bool(works)) as bar:
+            for work, finished in finish(works, execution, beside, bar):
+                _store(folder, work, finished)
+    for leftover in folder.path.glob("checkpoints/*.npz"):
+        leftover.unlink()
     results = Results.load(folder.path)
     results.write()
     return results
@@ -104,27 +86,11 @@ def _entry(plan: Plan) -> dict[str, Any]:
     }
 
 
-def run_job(
-    plan: Plan,
-    seeds: list[int],
-    folder: Folder,
-    execution: Execution,
-    on_progress: Callable[[int], Any],
-) -> None:
-    label, checkpoint = plan.variant.label, folder.checkpoint(plan.variant.label, seeds)
-    with plan.precision():
-        job = Job(plan, seeds)
-        for seed, record, model in job.run(checkpoint, execution.checkpoint_seconds, on_progress):
-            record["summary"] |= _environment()
+def _store(folder: Folder, work: Work, finished: Finished) -> None:
+    label = work.plan.variant.label
+    for seed, record, model in finished:
+        with work.plan.precision():
             model.save(folder.model(label, seed))
-            # The record comes last: that it exists says that the seed is finished.
-            files.write_text(folder.record(label, seed), json.dumps(record))
-    checkpoint.unlink(missing_ok=True)
-
-
-def _environment() -> dict[str, str]:
-    versions = {
-        f"{name}_version": version(name) for name in ("rtlr", "jax", "jaxlib", "optax", "numpy")
-    }
-    device = next(iter(jax.numpy.zeros(()).devices())).device_kind
-    return {"device": device, "python_version": platform.python_version(), **versions}
+        # The record comes last: that it exists says that the seed is finished.
+        files.write_text(folder.record(label, seed), json.dumps(record))
+    work.checkpoint.unlink(missing_ok=True)

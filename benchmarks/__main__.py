@@ -1,0 +1,47 @@
+"""Runs the benchmarks, and writes their tables and a picture. Run nothing else beside it."""
+
+import argparse
+from pathlib import Path
+
+import jax
+import pandas as pd
+
+from benchmarks import exact, growth
+
+TABLES = {
+    table.__name__: table
+    for table in (
+        exact.ratios,
+        exact.settings,
+        exact.bptt,
+        exact.real_time,
+        exact.compiling,
+        growth.growth,
+        exact.tuning,
+    )
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=TABLES, help="default: all but tuning")
+    parser.add_argument("--tune", action="store_true", help="also try other schedules")
+    parser.add_argument("--largest", type=int, default=512, help="units; default: 512")
+    parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"))
+    arguments = parser.parse_args()
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    device = jax.devices()[0].device_kind
+    print(f"jax {jax.__version__} on {device}")
+    for name in arguments.only or [name for name in TABLES if name != "tuning" or arguments.tune]:
+        print(f"\n{name}: {TABLES[name].__doc__}", flush=True)
+        table = pd.DataFrame(TABLES[name](arguments.largest))
+        print(table.to_string(index=False, float_format="{:.4g}".format), flush=True)
+        table.assign(device=device, jax=jax.__version__).to_csv(
+            arguments.out / f"{name}.csv", index=False
+        )
+        if name == "growth":
+            growth.plot_growth(table).savefig(arguments.out / "growth.png")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,171 @@
+"""Where an experiment's jobs run: in this process, or on Dask workers."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from platform import python_version
+from typing import Any, NamedTuple
+
+import jax
+
+from rtlr.checks import check_between, check_count
+from rtlr.runner.build import ConfigError, call, table
+from rtlr.runner.config import FILE_KEYS, Variant
+from rtlr.runner.job import Job, total_steps
+from rtlr.runner.plan import Plan, importing_from
+from rtlr.training.model import Model
+
+Finished = list[tuple[int, dict[str, Any], Model]]
+"""Each seed, with its record and its model."""
+
+
+@dataclass(frozen=True)
+class Execution:
+    """The [execution] table: how to run, which is no part of what an experiment is.
+
+    Args:
+        checkpoint_seconds: the time between the checkpoints of a run in progress.
+        device: "cpu", "gpu" or "tpu", or one of them by number, as in "gpu:1". By default, JAX's.
+            Workers share out the devices of a kind.
+        workers: run the jobs on so many local Dask workers.
+        address: run them on the Dask cluster that has this scheduler.
+    """
+
+    checkpoint_seconds: float = 10.0
+    device: str | None = None
+    workers: int | None = None
+    address: str | None = None
+
+    def __post_init__(self) -> None:
+        check_between("checkpoint_seconds", self.checkpoint_seconds, 0, float("inf"))
+        check_count("workers", self.workers, optional=True)
+        if self.workers and self.address:
+            raise ValueError("expected workers or an address, got both")
+
+    @classmethod
+    def of(cls, config: dict[str, Any]) -> "Execution":
+        return call(cls, table(config.get("execution", {}), "execution"), "execution")
+
+    def on_device(self, worker: int = 0) -> Any:
+        kind, _, number = (self.device or "").lower().partition(":")
+        try:
+            devices = jax.local_devices(backend=kind or None)
+            return jax.default_device(devices[int(number) if number else worker % len(devices)])
+        except (RuntimeError, ValueError, IndexError):
+            here = ", ".join(f"{d.platform}:{i}" for i, d in enumerate(jax.local_devices()))
+            raise ConfigError(
+                "execution.device",
+                f"expected one that JAX has here ({here}), got {self.device!r}. A GPU needs the "
+                'extra "cuda" installed, and a TPU the extra "tpu".',
+            ) from None
+
+
+class Work(NamedTuple):
+    plan: Plan
+    seeds: list[int]
+    checkpoint: Path
+
+
+def finish(
+    works: Sequence[Work], execution: Execution, beside: Path, bar: Any
+) -> Iterator[tuple[Work, Finished]]:
+    """Each piece of work as it ends."""
+    if works and (execution.workers or execution.address):
+        yield from _on_dask(works, execution, beside, bar)
+        return
+    for work in works:
+        bar.set_description(work.plan.variant.label[:40])
+        yield work, _run(work, execution, 0, bar.update)
+
+
+def _run(work: Work, execution: Execution, worker: int, progress: Callable[[int], Any]) -> Finished:
+    with work.plan.precision(), execution.on_device(worker):
+        job = Job(work.plan, work.seeds)
+        finished = list(job.run(work.checkpoint, execution.checkpoint_seconds, progress))
+        device = next(iter(jax.numpy.zeros(()).devices())).device_kind
+    names = ("rtlr", "jax", "jaxlib", "optax", "numpy")
+    versions = {f"{name}_version": version(name) for name in names}
+    for _, record, _ in finished:
+        record["summary"] |= {"device": device, "python_version": python_version(), **versions}
+    return finished
+
+
+def _on_dask(
+    works: Sequence[Work], execution: Execution, beside: Path, bar: Any
+) -> Iterator[tuple[Work, Finished]]:
+    try:
+        import distributed
+    except ImportError:
+        raise ConfigError("execution", 'workers need Dask: install the extra "dask"') from None
+
+    with ExitStack() as stack:
+        cluster = execution.address or stack.enter_context(
+            distributed.LocalCluster(
+                n_workers=min(execution.workers or 1, len(works)),
+                threads_per_worker=1,
+                host="127.0.0.1",
+                scheduler_port=0,
+                dashboard_address=None,
+                scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+                worker_dashboard_address="127.0.0.1:0",
+                memory_limit=0,
+                # Each process would otherwise reserve most of every GPU.
+                env={"XLA_PYTHON_CLIENT_PREALLOCATE": "false"},
+            )
+        )
+        client = stack.enter_context(distributed.Client(cluster, set_as_default=False))
+        futures = {
+            client.submit(_on_a_worker, _Parcel.of(work, beside), execution, pure=False): work
+            for work in works
+        }
+        # If a worker dies, Dask gives its job to another, which goes on from the checkpoint.
+        for future in distributed.as_completed(futures, loop=client.loop):
+            work = futures[future]
+            bar.update(total_steps(work.plan) * len(work.seeds))
+            yield (
+                work,
+                [
+                    (seed, record, dataclasses.replace(model, net=work.plan.net))
+                    for seed, record, model in future.result()
+                ],
+            )
+
+
+@dataclass(frozen=True)
+class _Parcel:
+    """Work as plain data. A script's or notebook's classes travel with it, to be found by name."""
+
+    variant: Variant
+    seeds: list[int]
+    checkpoint: Path
+    beside: Path
+    classes: list[type]
+
+    @classmethod
+    def of(cls, work: Work, beside: Path) -> "_Parcel":
+        plan = work.plan
+        parts = [plan.method, plan.task, *plan.net.layers.values()]
+        classes = [type(part) for part in parts if type(part).__module__ == "__main__"]
+        data = dict(plan.variant.settings["data"])
+        data |= {key: os.path.abspath(data[key]) for key in FILE_KEYS if key in data}
+        variant = dataclasses.replace(plan.variant, settings=plan.variant.settings | {"data": data})
+        return cls(variant, work.seeds, work.checkpoint.resolve(), beside.resolve(), classes)
+
+
+def _on_a_worker(parcel: _Parcel, execution: Execution) -> Finished:
+    from distributed import get_worker
+
+    name = str(get_worker().name)
+    with importing_from(parcel.beside):
+        work = Work(Plan(parcel.variant), parcel.seeds, parcel.checkpoint)
+        finished = _run(work, execution, int(name) if name.isdigit() else 0, lambda steps: None)
+    work.checkpoint.unlink(missing_ok=True)
+    # The client has the network already, and a network need not be fit to pickle.
+    none: Any = None
+    return [
+        (seed, record, dataclasses.replace(model, net=none)) for seed, record, model in finished
+    ]
