@@ -59,7 +59,7 @@ def textbook_rtrl(kind: str, params: Any, streams: int | None = None) -> tuple[A
 
     def run(carry: Any, xs: jax.Array, ys: jax.Array) -> Any:
         data = (xs, ys) if streams is None else (xs.swapaxes(0, 1), ys.swapaxes(0, 1))
-        with jax.default_matmul_precision("highest"):
+        with jax.default_matmul_precision(None if jax.default_backend() == "cpu" else "highest"):
             return lax.scan(step, carry, data)
 
     rows = (size,) if streams is None else (streams, size)

@@ -71,6 +71,10 @@ class Method(ABC):
         """What `trace.learned` starts as, if the method learns. It outlasts a minibatch."""
         return None
 
+    def _placed(self, net: Network, tree: PyTree) -> PyTree:
+        """A tree that holds a trace, with each array on the devices where it belongs."""
+        return tree
+
     # The rest lets the taped methods gather errors and send them back together.
 
     @property

@@ -13,10 +13,10 @@ from rtlr.checks import check_between, check_positive
 from rtlr.methods.approximation import Approximation, Flat, Trace, by_unit, through
 from rtlr.methods.blocks import Block, blocks_of
 from rtlr.methods.step import Route, Step
-from rtlr.network.forward import full_precision
 from rtlr.network.graph import Graph
 from rtlr.network.network import Network
 from rtlr.network.params import Params
+from rtlr.precision import full_precision
 from rtlr.trees import Struct, shaped
 
 

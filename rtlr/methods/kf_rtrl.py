@@ -9,10 +9,11 @@ from jaxtyping import Array, PyTree
 
 from rtlr.methods.approximation import Approximation, Flat, Trace, balancing, cleared, through
 from rtlr.methods.blocks import MatrixBlock
-from rtlr.methods.p_values import Columns, DenseColumns, layout_of
+from rtlr.methods.columns import Columns, DenseColumns
+from rtlr.methods.p_values import layout_of
 from rtlr.methods.step import Step
-from rtlr.network.forward import full_precision
 from rtlr.network.graph import Graph
+from rtlr.precision import full_precision
 from rtlr.trees import shaped
 
 
@@ -50,8 +51,7 @@ class KFRTRL(Approximation):
             if matrix := _factored(columns):
                 shapes.append((shaped(matrix.fan_in), shaped(columns.rows, matrix.units)))
             else:
-                chunks, _, *rest = columns.shape(1)
-                shapes.append(shaped(chunks, *rest))
+                shapes.append(shaped(*columns.shape(1)))
         return shapes
 
     def _advance(self, trace: Trace, step: Step, key: Any) -> PyTree:
@@ -62,9 +62,7 @@ class KFRTRL(Approximation):
         keys = jax.random.split(key, len(layout.columns))
         for columns, old, key in zip(layout.columns, trace.kept, keys, strict=True):
             if not (matrix := _factored(columns)):
-                kept.append(
-                    _streams_first(columns.fold(_streams_first(old), last._records, walked))
-                )
+                kept.append(columns.fold(old, last._records, walked))
                 continue
             (u, a), h = old, matrix.inputs(last._record)[:, 0]
             with full_precision():
@@ -82,7 +80,7 @@ class KFRTRL(Approximation):
                 with full_precision():
                     past = jnp.einsum("bi,bs,bsu->iu", kept[0], columns.on_rows(v), kept[1])
             else:
-                past = columns.times(v, _streams_first(kept)).sum(axis=0)
+                past = columns.times(v, kept).sum(axis=0)
             grads[columns.block] += past.ravel()
         return grads
 
@@ -97,8 +95,3 @@ def _merged(u: Array, a: Array, h: Array, slopes: Array, key: Array) -> tuple[Ar
 def _factored(columns: Columns) -> MatrixBlock | None:
     is_dense = isinstance(columns, DenseColumns)
     return columns.block if is_dense and isinstance(columns.block, MatrixBlock) else None
-
-
-def _streams_first(p: Array) -> Array:
-    """Exact columns have their chunks first. This swaps the two, either way."""
-    return jnp.swapaxes(p, 0, 1)

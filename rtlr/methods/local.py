@@ -44,7 +44,7 @@ class _LocalRule(Approximation):
         return cleared(
             step,
             [
-                columns.fold(p[None], last._records, walked)[0]
+                columns.fold(p, last._records, walked)
                 for columns, p in zip(layout.columns, trace.kept, strict=True)
             ],
         )
@@ -60,7 +60,7 @@ class _LocalRule(Approximation):
         route = local_route(graph)._replace(watched=watched)
         grads, v, signals = through(self._fed_back(trace.last), d_output, route=route)
         for columns, p in zip(layout_of(graph, local=True).columns, trace.kept, strict=True):
-            grads[columns.block] += columns.times(v, p[None]).sum(axis=0)
+            grads[columns.block] += columns.times(v, p).sum(axis=0)
         return grads, signals
 
     def _fed_back(self, step: Step) -> Step:

@@ -10,9 +10,10 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from rtlr.methods.blocks import Block, DirectBlock, MatrixBlock
-from rtlr.network.forward import Given, OnRead, Record, evaluate, full_precision
+from rtlr.network.forward import Given, OnRead, Record, evaluate
 from rtlr.network.graph import Graph, Probe
 from rtlr.network.params import Params
+from rtlr.precision import full_precision
 from rtlr.trees import count_numbers
 
 

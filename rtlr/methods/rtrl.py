@@ -1,20 +1,22 @@
 """Real-time recurrent learning."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, PRNGKeyArray
+from jax.sharding import Mesh
+from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
 
 from rtlr.checks import check_count
 from rtlr.methods.base import Method, Totals, output_error, recorded_step
 from rtlr.methods.blocks import as_params, blocks_of
 from rtlr.methods.lanes import if_any, when
 from rtlr.methods.memory import bytes_of, check_fits, in_units
-from rtlr.methods.p_values import layout_of
+from rtlr.methods.p_values import FEW_ROWS, Layout, layout_of
 from rtlr.methods.pull_back import Errors, operations_of_a_step
+from rtlr.methods.sharding import STREAMS, axis_size, checked_mesh, placed
 from rtlr.methods.tape import Tape, Walk, record_packing
 from rtlr.network.graph import Graph
 from rtlr.network.network import Network
@@ -49,6 +51,8 @@ class RTRL(Method):
     Args:
         fold_every: the tape's length. It changes the cost and never the result. `None` picks
             by size, and 1 is the textbook schedule.
+        mesh: devices to spread over. An axis "columns" splits the p-values by unit, and an axis
+            "streams" splits the batch.
 
     References:
         Williams and Zipser (1989), A learning algorithm for continually running fully
@@ -57,9 +61,17 @@ class RTRL(Method):
     """
 
     fold_every: int | None = None
+    _: KW_ONLY
+    mesh: Mesh | None = None
 
     def __post_init__(self) -> None:
         check_count("fold_every", self.fold_every, optional=True)
+        if self.mesh is not None:
+            object.__setattr__(self, "mesh", checked_mesh(self.mesh))
+
+    def __repr__(self) -> str:
+        mesh = "" if self.mesh is None else f", mesh={dict(self.mesh.shape)}"
+        return f"RTRL(fold_every={self.fold_every}{mesh})"
 
     def init(
         self,
@@ -70,14 +82,20 @@ class RTRL(Method):
     ) -> RTRLTrace:
         graph, network = net._graph, net.init_state(params, batch_size, key)
         streams = batch_size or 1
+        if streams % (groups := axis_size(self.mesh, STREAMS)):
+            raise ValueError(
+                f'batch_size: expected a multiple of the mesh\'s "streams", {groups}, '
+                f"got {batch_size}"
+            )
 
-        def blank() -> RTRLTrace:
+        def blank(params: Params, network: NetworkState) -> RTRLTrace:
             tape = Tape.blank(graph, params, streams, self._capacity(graph), ring=False)
-            p = [jnp.zeros(c.shape(streams), params.dtype) for c in layout_of(graph).columns]
-            return RTRLTrace(network, tape, p)
+            p = [jnp.zeros(c.shape(streams), params.dtype) for c in self._layout(net).columns]
+            return self._placed(net, RTRLTrace(network, tape, p))
 
-        _check_fits(jax.eval_shape(blank))
-        return blank()
+        _check_fits(jax.eval_shape(blank, params, network), self.mesh)
+        # Under jit each device makes its own share, and none ever holds the whole.
+        return (jax.jit(blank) if self.mesh else blank)(params, network)
 
     @partial(jax.jit, static_argnums=0)
     def step(
@@ -86,7 +104,7 @@ class RTRL(Method):
         graph, tape = net._graph, trace.tape
 
         def fold(kept: tuple[list[Array], Array]) -> tuple[list[Array], Array]:
-            return _fold(graph, tape, kept[0]), kept[1] % tape.capacity
+            return _fold(self._layout(net), tape, kept[0]), kept[1] % tape.capacity
 
         # Folding before the push keeps the newest step on the tape. The length comes out of
         # the branch so that the compiler sees the push wait for it, and pushes in place.
@@ -94,18 +112,38 @@ class RTRL(Method):
         tape = tape.replace(length=length)
         network, y, record = recorded_step(net, params, trace.network, x, reset)
         tape = tape.push(graph, params, record)
-        return RTRLTrace(network, _without_overflow(tape, record.reset), p), y
+        return self._placed(net, RTRLTrace(network, _without_overflow(tape, record.reset), p)), y
 
     @partial(jax.jit, static_argnums=0)
     def gradient(self, net: Network, trace: RTRLTrace, dy: ArrayLike) -> Params:
         graph = net._graph
         walk = Walk(graph, trace.tape, blocks_of(graph))
         walk.from_newest({graph.output: output_error(net, trace.network, dy)})
-        return _with_the_past(walk, trace.p)
+        return _with_the_past(self._layout(net), walk, trace.p)
+
+    def _layout(self, net: Network) -> Layout:
+        return layout_of(net._graph, mesh=self.mesh)
+
+    def _placed(self, net: Network, tree: PyTree) -> PyTree:
+        mesh, are_apart = self.mesh, not net._graph.state_is_coupled
+
+        def place(node: Any) -> Any:
+            if not isinstance(node, RTRLTrace):
+                return placed(mesh, node)
+            steps, errors = placed(mesh, (node.tape.steps, node.tape.errors), streams=1)
+            weights = placed(mesh, node.tape.weights, columns=True)
+            tape = Tape(steps, weights, errors, placed(mesh, node.tape.length), None)
+            p = [
+                placed(mesh, p, 0 if p.ndim == 3 and are_apart else None, bool(columns.mesh))
+                for columns, p in zip(self._layout(net).columns, node.p, strict=True)
+            ]
+            return RTRLTrace(placed(mesh, node.network), tape, p)
+
+        return jax.tree.map(place, tree, is_leaf=lambda node: isinstance(node, RTRLTrace))
 
     def _capacity(self, graph: Graph) -> int:
         rows = layout_of(graph).dense_rows
-        return int(self.fold_every or (1 if rows <= 16 else rows // 4))
+        return int(self.fold_every or (1 if rows <= FEW_ROWS else max(4, 3 * rows // 8)))
 
     def _operations(self, net: Network, streams: int) -> int:
         graph, layout = net._graph, layout_of(net._graph)
@@ -129,7 +167,9 @@ class RTRL(Method):
 
         def send_back(waiting: tuple[Array, Params]) -> tuple[Array, Params]:
             walk = Walk(graph, tape, blocks_of(graph)).back(tape.length, noted=True)
-            grads = jax.tree.map(jnp.add, waiting[1], _with_the_past(walk, trace.p))
+            grads = jax.tree.map(
+                jnp.add, waiting[1], _with_the_past(self._layout(net), walk, trace.p)
+            )
             return jnp.zeros_like(tape.errors), grads
 
         errors, grads = when(closing | tape.is_full, send_back, (tape.errors, totals.grads))
@@ -150,7 +190,7 @@ class RTRL(Method):
         def row(seed: Array) -> Params:
             walk = Walk(graph, trace.tape, blocks_of(graph), per_stream=not coupled)
             walk.from_newest({name: seed.reshape(streams, *graph.shapes[name])})
-            return _with_the_past(walk, trace.p)
+            return _with_the_past(self._layout(net), walk, trace.p)
 
         rows = _for_each_seed(row, jnp.eye(graph.size(name), dtype=values.dtype), streams, coupled)
         leading = (*values.shape[:-1], *graph.shapes[name])
@@ -159,18 +199,18 @@ class RTRL(Method):
         )
 
 
-def _with_the_past(walk: Walk, p: list[Array]) -> Params:
+def _with_the_past(layout: Layout, walk: Walk, p: list[Array]) -> Params:
     """inputs.T @ errors + v @ P, for a walk that has reached the start of the tape."""
     grads, v = walk.gradient(), walk.errors.values
-    for columns, values in zip(layout_of(walk.graph).columns, p, strict=True):
+    for columns, values in zip(layout.columns, p, strict=True):
         past = columns.times(v, values)
         grads[columns.block] += past if walk.per_stream else past.sum(axis=0)
     return as_params(walk.graph, grads, v.dtype, *(len(v),) * walk.per_stream)
 
 
-def _fold(graph: Graph, tape: Tape, p: list[Array]) -> list[Array]:
+def _fold(layout: Layout, tape: Tape, p: list[Array]) -> list[Array]:
     """Brings P up to the end of a full tape. With any other tape, A is I and U is 0."""
-    layout, coupled = layout_of(graph), graph.state_is_coupled
+    graph, coupled = layout.graph, layout.graph.state_is_coupled
     if not p:
         return p
     length = jnp.where(tape.is_full, tape.capacity, 0)
@@ -202,10 +242,10 @@ def _without_overflow(tape: Tape, reset: Array) -> Tape:
     return tape.replace(steps=jnp.swapaxes(cleared, 0, 1))
 
 
-def _check_fits(trace: RTRLTrace) -> None:
+def _check_fits(trace: RTRLTrace, mesh: Mesh | None) -> None:
     check_fits(
         f"RTRL, with {bytes_of(trace.p):,} bytes ({in_units(bytes_of(trace.p))}) of p-values,",
-        bytes_of(trace),
-        "Use BPTT(window=...), UORO() or SnAp(1), fewer units or streams, or an LRU.",
+        bytes_of(trace) // (1 if mesh is None else mesh.size),
+        "Use BPTT(window=...), UORO() or SnAp(1), fewer units or streams, an LRU, or a mesh.",
         copies=2.3,  # the caller's state, the next one, and the fold's errors
     )

@@ -13,8 +13,8 @@ from rtlr.methods.blocks import MatrixBlock, blocks_of
 from rtlr.methods.pull_back import Errors
 from rtlr.methods.reach import Pattern, reach_of
 from rtlr.methods.step import Route, Step
-from rtlr.network.forward import full_precision
 from rtlr.network.graph import Graph
+from rtlr.precision import full_precision
 from rtlr.trees import shaped
 
 

@@ -13,10 +13,11 @@ from rtlr.methods.blocks import Block, as_params, blocks_of
 from rtlr.methods.pull_back import Errors, input_times_error, replay, replay_point, weights_to_keep
 from rtlr.methods.tape import record_packing, unpacked
 from rtlr.network.connection import Pair
-from rtlr.network.forward import Record, full_precision
+from rtlr.network.forward import Record
 from rtlr.network.network import Network
 from rtlr.network.params import NetworkState, Params
 from rtlr.network.wiring import Link
+from rtlr.precision import full_precision
 from rtlr.trees import Struct, select
 
 Read = tuple[Pair, int]

@@ -11,10 +11,11 @@ from jaxtyping import Array, ArrayLike, PyTree
 from rtlr.checks import check_between
 from rtlr.methods.approximation import Approximation, Flat, Trace, through
 from rtlr.methods.step import Step
-from rtlr.network.forward import PADDING, full_precision
+from rtlr.network.forward import PADDING
 from rtlr.network.graph import Graph
 from rtlr.network.network import Network
 from rtlr.network.params import Params
+from rtlr.precision import full_precision
 
 
 @dataclass(frozen=True)

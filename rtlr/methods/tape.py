@@ -165,6 +165,7 @@ class Walk:
         per_stream: bool = False,
     ) -> None:
         self.graph, self.tape, self.blocks, self.per_stream = graph, tape, blocks, per_stream
+        self._settled: dict[Block, Array] = {}
         if d_values is None:
             d_values = jnp.zeros((tape.errors.shape[1], graph.state.size), tape.errors.dtype)
         self.errors = no_errors(graph, d_values, tape.capacity, blocks, per_stream)
@@ -173,7 +174,27 @@ class Walk:
         """Takes errors of the newest step's outputs back through the whole tape."""
         newest = jnp.maximum(self.tape.length - 1, 0)
         self.errors = self._step(self.errors, newest, d_outputs, self.tape.length > 0)
-        return self if self.tape.capacity == 1 else self.back(newest)
+        if self.tape.capacity == 1:
+            return self
+        self._settle_readouts(newest)
+        return self.back(newest)
+
+    def _settle_readouts(self, newest: Any) -> None:
+        """A block that reaches no state meets no error further back, so it leaves the walk."""
+        readouts = [b for b in self.blocks if not self.graph.state_reached_by(b.layer)]
+        steps, probed = jax.tree.map(
+            lambda buffer: _row(buffer, self.tape.slot(newest))[None],
+            (self.tape.steps, self.errors.probed),
+        )
+        records, errors = unpacked(self.graph, steps), self.errors._replace(probed=probed)
+        self._settled = input_times_error(records, errors, readouts, self.per_stream)
+        self.blocks = [block for block in self.blocks if block not in readouts]
+        room = no_errors(self.graph, self.errors.values, 0, self.blocks, self.per_stream)
+        self.errors = Errors(
+            self.errors.values,
+            {probe: self.errors.probed[probe] for probe in room.probed},
+            {layer: self.errors.direct[layer] for layer in room.direct},
+        )
 
     def back(self, top: Any, bottom: int = 0, noted: bool = False) -> "Walk":
         """Goes through the positions from `top - 1` down to `bottom`.
@@ -199,7 +220,7 @@ class Walk:
     def gradient(self) -> dict[Block, Array]:
         """Input times error, summed over the steps walked, for each block."""
         records = unpacked(self.graph, self.tape.steps)
-        return input_times_error(records, self.errors, self.blocks, self.per_stream)
+        return self._settled | input_times_error(records, self.errors, self.blocks, self.per_stream)
 
     def _step(self, errors: Errors, position: Any, d_outputs: Any, on_tape: Any) -> Errors:
         slot = self.tape.slot(position)

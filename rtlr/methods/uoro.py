@@ -12,8 +12,8 @@ from rtlr.checks import check_count
 from rtlr.methods.approximation import Approximation, Flat, Trace, balancing, cleared, through
 from rtlr.methods.p_values import layout_of
 from rtlr.methods.step import Step
-from rtlr.network.forward import full_precision
 from rtlr.network.graph import Graph
+from rtlr.precision import full_precision
 from rtlr.trees import shaped
 
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +14,7 @@ from rtlr.network.graph import Graph, Probe
 from rtlr.network.layers.base import STREAMS, Now
 from rtlr.network.params import NetworkState, Params
 from rtlr.network.wiring import Link, Node
+from rtlr.precision import full_precision, matmul
 from rtlr.trees import Struct, select
 
 PADDING = 2
@@ -69,11 +69,6 @@ class Evaluation(NamedTuple):
     record: Record
     views: dict[str, dict[str, Any]]
     """What each layer saw, for all streams."""
-
-
-def full_precision() -> AbstractContextManager[Any]:
-    """Accelerators round float32 products by default. A precision set by the user wins."""
-    return jax.default_matmul_precision(jax.default_matmul_precision.value or "highest")
 
 
 def advance(
@@ -201,7 +196,7 @@ def _product(node: Node, link: Link, source: Array, weight: Any) -> Array:
     patches = node.layer.patches(source, link.recurrent)
     matrix = weight.reshape(-1, node.net_shape[-1])
     rows = patches.reshape(streams * math.prod(node.net_shape[:-1]), len(matrix))
-    return (rows @ matrix).reshape(streams, *node.net_shape)
+    return matmul(rows, matrix).reshape(streams, *node.net_shape)
 
 
 def _over_streams(function: Any, node: Node, params: Params, view: Any, train: bool) -> Any:

@@ -15,9 +15,9 @@ from rtlr.checks import check_choice, check_count
 from rtlr.methods.base import Method, as_method
 from rtlr.methods.rtrl import RTRL
 from rtlr.network import arguments
-from rtlr.network.forward import full_precision
 from rtlr.network.graph import Graph
 from rtlr.network.params import Params
+from rtlr.precision import full_precision
 from rtlr.training import losses
 from rtlr.training.batches import Steps, checked_from_rest
 from rtlr.training.learner import Learner, LearnerState

@@ -14,11 +14,16 @@ from rtlr.training.learner import Learner, LearnerState
 def _settings(learner: Learner) -> dict[str, Any]:
     return {
         "network": description_of(learner.net),
-        "method": as_data(learner._method),
+        "method": _without_mesh(as_data(learner._method)),
         "loss": as_data(learner._loss.spec),
         "teacher_forcing": learner._loss.teacher_forcing,
         "update_every": learner._update_every,
     }
+
+
+def _without_mesh(method: dict[str, Any]) -> dict[str, Any]:
+    """A stream may go on on other devices."""
+    return {key: value for key, value in method.items() if key != "mesh"}
 
 
 def save_state(path: FilePath, learner: Learner, state: LearnerState) -> None:
@@ -41,4 +46,6 @@ def load_state(path: FilePath, learner: Learner) -> LearnerState:
     template = jax.eval_shape(
         lambda: learner.init(learner.net.init(jax.random.key(0), dtype), batch_size)
     )
-    return jax.tree.map(jnp.asarray, archive.restore(template))
+    return jax.tree.map(
+        jnp.asarray, learner._method._placed(learner.net, archive.restore(template))
+    )

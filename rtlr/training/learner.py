@@ -160,7 +160,7 @@ class Learner(Static):
         key = jax.random.key(0) if key is None else key
         trace = self._method.init(self._net, params, batch_size, key)
         params = jax.tree.map(lambda leaf: jnp.array(leaf, params.dtype), params)
-        return LearnerState(
+        state = LearnerState(
             params=params,
             opt_state=updates.init_optimizer(self._net._graph, self._optimizer, params),
             trace=trace,
@@ -168,6 +168,7 @@ class Learner(Static):
             clock=clock.at(0),
             divergence=clock.at(-1),
         )
+        return self._method._placed(self._net, state)
 
     def step(
         self, state: LearnerState, x: ArrayLike, y: ArrayLike, reset: ArrayLike = False
@@ -219,6 +220,7 @@ class Learner(Static):
             end.diverged & ~was_diverged, clock.later(state.clock, healthy_steps), state.divergence
         )
         state = LearnerState(*end[:4], clock.later(state.clock, length), divergence)  # type: ignore[misc]
+        state = self._method._placed(self._net, state)
         counts = jax.vmap(losses.count)(steps.targets)
         errors = jax.vmap(self._loss.error)(predictions, steps.targets)
         return state, Output(predictions, losses.mean(errors, counts, jnp.nan), counts)

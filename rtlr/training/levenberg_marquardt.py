@@ -12,9 +12,9 @@ from jaxtyping import Array, Float
 
 from rtlr.checks import check_between
 from rtlr.methods.memory import check_fits
-from rtlr.network.forward import full_precision
 from rtlr.network.graph import Graph
 from rtlr.network.params import Params
+from rtlr.precision import full_precision
 from rtlr.training.jacobians import trainable_positions
 from rtlr.training.updates import SecondOrder
 from rtlr.trees import count_numbers

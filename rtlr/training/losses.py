@@ -12,8 +12,8 @@ from jaxtyping import Array
 
 from rtlr.checks import unknown
 from rtlr.network import activations, arguments
-from rtlr.network.forward import full_precision
 from rtlr.network.network import Network
+from rtlr.precision import full_precision
 from rtlr.trees import Shape, select
 
 LossSpec = str | Callable[[Array, Array], Array]

@@ -8,7 +8,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import rtlr
-from rtlr.methods import p_values
+from rtlr.methods import columns, p_values
 from tests import reference
 from tests.cases import (
     assert_close,
@@ -121,7 +121,9 @@ def test_sensitivities_of_every_layer_while_the_weights_change():
 
 
 def test_p_values_in_chunks_that_do_not_divide_the_units(monkeypatch):
-    monkeypatch.setattr(p_values, "_CHUNK", 400)
+    monkeypatch.setattr(columns, "_CHUNK", 2 * 7 * 3 * 9)  # streams, rows, 3 units, their fan-in
+    monkeypatch.setattr(columns, "_NARROWEST", 1)
+    monkeypatch.setattr(p_values, "FEW_ROWS", 0)
     spec = (
         {"x": {"size": 1}, "h": {"size": 7, "activation": "tanh"}, "y": {"size": 1}},
         {("x", "h"): {}, ("h", "h"): {}, ("h", "y"): {}},
@@ -130,7 +132,6 @@ def test_p_values_in_chunks_that_do_not_divide_the_units(monkeypatch):
     params, data = random_params(net), random_data(net)
     learner = rtlr.Learner(net, rtlr.RTRL(3), optax.sgd(0.05))
     state, _ = learner.run(learner.init(params, 2), *data)
-    assert state.trace.p[0].shape == (3, 2, 7, 3 * 9)
     assert_matches(state.params, reference.learn(spec, flat(params), *data, "mse", 0.05, 1)[0])
 
 

@@ -1,0 +1,32 @@
+"""Matrix products at full precision, on any device."""
+
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+_TINY, _LARGE = 100, 4096
+
+
+def full_precision() -> AbstractContextManager[Any]:
+    """Accelerators round float32 products by default. A precision set by the user wins."""
+    return jax.default_matmul_precision(jax.default_matmul_precision.value or "highest")
+
+
+def matmul(rows: Array, matrix: Array) -> Array:
+    """`rows @ matrix`, at the precision in force.
+
+    A single row is special at both ends. With a tiny matrix, a call to a library costs more than
+    the sums. With a large one, JAX 0.12 is ten times slower on a CPU if it is asked for the full
+    precision that a CPU has anyway.
+    """
+    if rows.shape[-2] > 1 or _TINY < matrix.size < _LARGE:
+        return rows @ matrix
+    if matrix.size <= _TINY:
+        return (rows[..., None] * matrix[..., None, :, :]).sum(axis=-2)
+    on_cpu = partial(jnp.matmul, precision="default")
+    return lax.platform_dependent(rows, matrix, cpu=on_cpu, default=jnp.matmul)
