@@ -1,13 +1,17 @@
 PYTHON ?= python3
+EXTRA ?= cuda
 BIN := .venv/bin
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test examples lint benchmark accelerator
 
 demo: .venv/installed
 	$(BIN)/rtlr run experiments/laser.toml
 
 test: .venv/installed
 	$(BIN)/pytest -n 2
+
+examples: .venv/installed
+	$(BIN)/pytest -n 2 -m examples
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -16,6 +20,12 @@ lint: .venv/installed
 
 benchmark: .venv/installed
 	$(BIN)/python -m benchmarks
+
+accelerator: .venv/installed
+	$(BIN)/pip install --quiet --editable ".[$(EXTRA)]"
+	$(BIN)/python -c "import jax; assert jax.default_backend() != 'cpu', 'JAX sees no accelerator'"
+	XLA_FLAGS= XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/pytest
+	$(BIN)/python -m benchmarks --largest 1024 --tune
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -82,7 +82,7 @@ def bptt(largest: int) -> Rows:
         params, (xs, ys) = net.init(KEY), data(streams, steps)
         gradient = jax.jit(lambda *given, net=net: rtlr.value_and_grad(net, *given, rtlr.BPTT()))
         theirs, mine = race(
-            timer(scan_gradient, split(params), xs, ys), timer(gradient, params, xs, ys)
+            timer(scan_gradient, split(params), xs, ys), timer(gradient, params, xs, ys), rounds=20
         )
         row = {"jax.grad, us": theirs, "rtlr, us": mine, "time ratio": mine / theirs}
         yield {"units": units, "streams": streams, "steps": steps} | row

@@ -12,7 +12,6 @@ import rtlr
 from benchmarks.textbook import INPUTS, OUTPUTS, RATE, textbook_rtrl
 
 KEY = jax.random.key(0)
-ROUNDS = 5
 
 
 def network(kind: str, units: int, mask: Any = None) -> rtlr.Network:
@@ -94,6 +93,6 @@ def timer(function: Callable[..., Any], *arguments: Any, calls: int = 10) -> Cal
     return seconds
 
 
-def race(*timers: Callable[[], float]) -> list[float]:
+def race(*timers: Callable[[], float], rounds: int = 5) -> list[float]:
     """Each one's best time in microseconds. They take turns, so that they meet the same noise."""
-    return list(1e6 * np.min([[seconds() for seconds in timers] for _ in range(ROUNDS)], axis=0))
+    return list(1e6 * np.min([[seconds() for seconds in timers] for _ in range(rounds)], axis=0))

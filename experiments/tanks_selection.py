@@ -2,7 +2,7 @@
 
     python experiments/tanks_selection.py dataBenchmark.csv
 
-The network runs over the whole record, and each quarter's targets are held out in turn.
+The network runs free over the whole record, and each quarter's targets are held out in turn.
 """
 
 import itertools
@@ -12,24 +12,35 @@ import numpy as np
 
 import rtlr
 
-WARMUP, FOLDS, SEEDS = 50, 4, 3
-GRID = {"size": (3, 4, 6), "leak": (0.05, 0.1), "decay": (1e-4, 1e-3), "washout": (0, WARMUP)}
+WARMUP, FOLDS, SEEDS, EPOCHS = 50, 4, 7, 100
+FULL = 10.0  # Volts. The lower tank overflows here, and the record is flat.
+GRID = {
+    "sizes": ((4,), (6,), (3, 3)),
+    "clipped": (False, True),
+    "decay": (1e-4, 1e-3),
+    "washout": (0, WARMUP),
+}
+
+
+def network(sizes: tuple[int, ...], limit: float | None) -> rtlr.Network:
+    hidden = {f"h{i}": rtlr.Dense(size, "tanh", leak=0.1) for i, size in enumerate(sizes)}
+    output = rtlr.Dense(1, rtlr.ClippedLinear(limit) if limit else "identity")
+    layers = {"x": rtlr.Input(1), **hidden, "y": output}
+    return rtlr.Network(layers, [*itertools.pairwise(layers), *((h, h) for h in hidden)])
 
 
 def held_out_rmse(
-    record: np.ndarray, seed: int, size: int, leak: float, decay: float, washout: int
+    record: np.ndarray, seed: int, sizes: tuple[int, ...], clipped: bool, decay: float, washout: int
 ) -> float:
-    hidden = rtlr.Dense(size, "tanh", leak=leak)
-    layers = {"x": rtlr.Input(1), "h": hidden, "y": rtlr.Dense(1)}
-    net = rtlr.Network(layers, [("x", "h"), ("h", "h"), ("h", "y")])
-    scaling, misses = rtlr.Scaling.of(record), []
+    scaling = rtlr.Scaling.of(record)
     u, y = np.hsplit(scaling.apply(record), 2)
-    for fold in np.array_split(np.arange(WARMUP, len(y)), FOLDS):
+    net = network(sizes, float(scaling.apply([0, FULL])[1]) if clipped else None)
+    optimizer, misses = rtlr.LevenbergMarquardt(decay), []
+    for held_out in np.array_split(np.arange(WARMUP, len(y)), FOLDS):
         seen = y.copy()
-        seen[fold] = seen[:washout] = np.nan
-        optimizer = rtlr.LevenbergMarquardt(decay)
-        params = rtlr.fit(net, u, seen, None, optimizer, 100, seed, progress=False).params
-        misses.append((np.array(net.predict(params, u)) - y)[fold])
+        seen[held_out] = seen[:washout] = np.nan
+        params = rtlr.fit(net, u, seen, None, optimizer, EPOCHS, seed, progress=False).params
+        misses.append((np.array(net.predict(params, u)) - y)[held_out])
     return float(np.sqrt(np.mean(np.concatenate(misses) ** 2)) * scaling.deviation[1])
 
 

@@ -108,3 +108,24 @@ def test_the_fold_stays_a_branch_under_vmap():
 def test_wrong_settings(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+@pytest.mark.parametrize("batch", [(), (2,)])
+def test_a_network_large_enough_for_chunks_and_the_cpus_own_product(batch):
+    net = simple(96)
+    params = net.init(jax.random.key(0), jnp.float64)
+    xs, ys = np.random.default_rng(0).normal(size=(2, *batch, 80, 2))
+    expected = jax.value_and_grad(lambda p: jnp.mean((net.predict(p, xs) - ys) ** 2))(params)
+    assert_close(rtlr.value_and_grad(net, params, xs, ys, rtlr.RTRL()), expected)
+
+
+@pytest.mark.parametrize("call", ["step", "run"])
+def test_a_donated_state_is_updated_in_place(call):
+    net = simple(256, 4)
+    learner = rtlr.Learner(net, rtlr.RTRL(), optax.sgd(0.1))
+    state = jax.eval_shape(lambda: learner.init(net.init(jax.random.key(0))))
+    data = [np.zeros((100,) * (call == "run") + (width,), "float32") for width in (4, 2)]
+    compiled = jax.jit(getattr(learner, call), donate_argnums=0).lower(state, *data).compile()
+    plan, p = compiled.memory_analysis(), bytes_of(state.trace.p)
+    assert plan.temp_size_in_bytes < p  # There is no room for a copy.
+    assert plan.output_size_in_bytes + plan.temp_size_in_bytes < 2.5 * p

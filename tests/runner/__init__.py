@@ -1,5 +1,7 @@
 """A small config for the runner's tests to vary."""
 
+import rtlr
+
 CONFIG = """
 seeds = 2
 method = "RTRL"
@@ -18,3 +20,8 @@ layers.y = "Dense"
 kind = "sgd"
 learning_rate = 0.01
 """
+
+
+def run(config, out="out", **overrides):
+    overrides = {key.replace("__", "."): value for key, value in overrides.items()}
+    return rtlr.run_experiment(config, config.parent / out, overrides, progress=False)

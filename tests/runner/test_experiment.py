@@ -13,14 +13,9 @@ import rtlr
 from rtlr.cli import main
 from rtlr.runner.job import Job
 from tests.cases import assert_close, simple
-from tests.runner import CONFIG
+from tests.runner import CONFIG, run
 
 NET = simple(3, 1, 1)
-
-
-def run(config, out="out", **overrides):
-    overrides = {key.replace("__", "."): value for key, value in overrides.items()}
-    return rtlr.run_experiment(config, config.parent / out, overrides, progress=False)
 
 
 @pytest.mark.parametrize("test", ["learning", "frozen"])

@@ -1,0 +1,73 @@
+"""Runs all that a reader might run. It is slow, so it has its own command: `make examples`."""
+
+import re
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import nbclient
+import nbformat
+import numpy as np
+import pandas as pd
+import pytest
+
+import rtlr
+
+pytestmark = pytest.mark.examples
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def each(paths):
+    return pytest.mark.parametrize("path", sorted(paths), ids=lambda path: path.name)
+
+
+def blocks(path, language):
+    return re.findall(rf"```{language}\n(.*?)```", path.read_text("utf-8"), re.DOTALL)
+
+
+@each(ROOT.glob("notebooks/*.ipynb"))
+def test_a_notebook_runs_and_has_its_outputs(path, tmp_path):
+    notebook = nbformat.read(path, as_version=4)
+    assert all(cell.execution_count for cell in notebook.cells if cell.cell_type == "code")
+    nbclient.execute(notebook, cwd=str(tmp_path))
+
+
+@each(page for page in PAGES if blocks(page, "python"))
+def test_the_code_of_a_page_runs(path, tmp_path):
+    (tmp_path / "page.py").write_text("\n".join(blocks(path, "python")), "utf-8")
+    assert subprocess.run([sys.executable, "page.py"], cwd=tmp_path).returncode == 0
+
+
+@each(PAGES)
+def test_the_links_of_a_page_lead_somewhere(path):
+    for target, anchor in re.findall(r"]\(([\w./-]*)(?:#([\w-]+))?\)", path.read_text("utf-8")):
+        linked = path.parent / target if target else path
+        assert linked.exists()
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", linked.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+
+
+def test_the_config_in_the_manual_runs(tmp_path):
+    config = tomllib.loads(blocks(ROOT / "docs/configs.md", "toml")[0])
+    assert set(rtlr.run_experiment(config, tmp_path).summary["status"]) == {"ok"}
+
+
+@each(ROOT.glob("experiments/*.toml"))
+def test_an_experiment_runs_shortened(path, tmp_path):
+    config, overrides = tomllib.loads(path.read_text("utf-8")), {"seeds": 2}
+    if "file" in config["data"]:
+        columns = ["uEst", "yEst", "uVal", "yVal"]
+        table = pd.DataFrame(np.random.default_rng(0).random((120, 4)), columns=columns)
+        table.to_csv(tmp_path / "data.csv", index=False)
+        overrides |= {"data.file": str(tmp_path / "data.csv"), "training.epochs": 3}
+    else:
+        overrides["data.steps"] = 500
+    for key, values in pd.json_normalize(config.get("grid", {})).iloc[0].items():
+        overrides[key] = values[0]
+    summary = rtlr.run_experiment(path, tmp_path / "out", overrides).summary
+    assert len(summary) == 2 * len(config["runs"])
+    assert set(summary["status"]) == {"ok"}
+    assert (tmp_path / "out/curves.png").exists()
