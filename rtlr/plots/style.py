@@ -5,7 +5,6 @@ import zlib
 from collections.abc import Sequence
 from typing import Any
 
-from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter, LogLocator
@@ -21,6 +20,7 @@ METHOD_COLOURS = {
     "kernl": "#8C564B",
     "syntheticgradients": "#9A9A00",
 }
+_OTHER_COLOURS = ("#000000", "#E7298A", "#1B1F8A", "#B30000", "#005A32", "#00C2C2", "#7FD13B")
 GUIDE = "#555555"
 
 
@@ -43,8 +43,8 @@ def axes(ax: Axes | None, size: tuple[float, float] = (7.0, 4.0)) -> tuple[Figur
 
 def colour_of(method: str) -> Any:
     """The same for a method in every picture, whichever others are in it."""
-    others = colormaps["tab20b"]
-    return METHOD_COLOURS.get(method.lower()) or others(zlib.crc32(method.encode()) % others.N)
+    other = _OTHER_COLOURS[zlib.crc32(method.encode()) % len(_OTHER_COLOURS)]
+    return METHOD_COLOURS.get(method.lower(), other)
 
 
 def literal(text: object) -> str:
