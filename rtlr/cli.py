@@ -40,6 +40,8 @@ def _plot(arguments: argparse.Namespace) -> None:
 
 def _predict(arguments: argparse.Namespace) -> None:
     out = arguments.out or Path(f"{arguments.file.stem}-predictions.csv")
+    if arguments.model.is_dir():
+        raise ValueError(f"model: expected a file, such as {arguments.model}/models/RUN-seed0.npz")
     if out.resolve() in (arguments.file.resolve(), arguments.model.resolve()):
         raise ValueError(f"--out: {out} is being read, and would be lost")
     with importing_from(Path.cwd()):
@@ -59,17 +61,21 @@ def _parser() -> argparse.ArgumentParser:
 
     config = argparse.ArgumentParser(add_help=False)
     config.add_argument("config", type=Path, help="a TOML file")
-    config.add_argument("--out", type=Path, metavar="DIR", help="default: runs/CONFIG")
+    config.add_argument(
+        "--out", type=Path, metavar="DIR", help="default: in runs/, named after the config"
+    )
     config.add_argument(
         "--set", action="append", default=[], metavar="KEY=VALUE", help="override a dotted key"
     )
 
-    run = commands.add_parser("run", parents=[config], help="train and score a config, or go on")
+    run = commands.add_parser(
+        "run", parents=[config], help="train and score a config, or resume it"
+    )
     run.add_argument("--quiet", action="store_true", help="show no progress bar")
     run.set_defaults(command=_run)
 
     compare = commands.add_parser(
-        "compare", parents=[config], help="hold a config's methods against the exact gradient"
+        "compare", parents=[config], help="compare a config's methods with the exact gradient"
     )
     compare.add_argument("--run", help="the run that trains, while the others ride along")
     compare.add_argument("--steps", type=int, default=5000, help="default: 5000")

@@ -72,6 +72,12 @@ def to_numbers(
     return numbers, decimal if is_certain else None
 
 
+def to_codes(cells: list[str]) -> np.ndarray:
+    """The same number for the same text, and NaN for an empty cell."""
+    names, codes = np.unique([cell.strip() for cell in cells], return_inverse=True)
+    return np.where(names[codes] == "", np.nan, codes)
+
+
 def _decimal_mark(
     texts: Mapping[object, str], separator: str, thousands: str | None, complain: Complain
 ) -> tuple[str, bool]:
@@ -104,8 +110,9 @@ def _not_a_number(cell: str, decimal: str) -> str:
     if kind_of(cell) == "number":
         return f"does not have the decimal mark {decimal!r} of the other cells (see decimal=)"
     if kind_of(cell) == "date":
-        return "is a date, not a number. Leave its column out of columns="
+        return "is a date, not a number. Ask only for columns of numbers"
     return (
         f"is not a number. If it stands for a gap, add {cell!r} to missing=[...]; "
-        "if the line is not data, add it to skip_lines=[...]"
+        "if the line is not data, add it to skip_lines=[...]; "
+        "if the column holds text, leave it out, or write its classes as numbers from 0"
     )

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from rtlr.checks import check_choice, check_count
-from rtlr.data.table import Column, check_size, decoded, read_table
+from rtlr.data.table import Column, Names, check_size, decoded, read_table
 from rtlr.data.task import Facts, Series, Task, forecasting
 
 Gaps = Literal["error", "previous"]
@@ -151,6 +151,11 @@ class TableTask(Task):
         values = self._class_ids(file, y) if self.classes else y.to_numpy()
         starts = sequence_starts(file, self.sequence, self.read)
         features = without_gaps(file, x, self.gaps, starts)
+        if self.last_only and shared and _is_label(y[shared[0]], starts):
+            raise ValueError(
+                f"inputs: column {shared[0]!r} is each sequence's label, so as an input it would "
+                "give the answer away. Name other columns as inputs"
+            )
         parts = []
         for xs, ys in zip(np.split(features, starts), np.split(values, starts), strict=True):
             part = Series.sequence(*forecasting(xs, ys.copy(), horizon)[:2])
@@ -183,8 +188,16 @@ def sequence_starts(file: Any, column: Column | None, read: Mapping[str, Any]) -
     """The rows, after the first, where a new sequence starts."""
     if column is None:
         return np.zeros(0, int)
-    ids = without_gaps(file, read_table(file, [column], **read), "previous", np.zeros(0, int))
+    ids = without_gaps(file, read_table(file, Names(column), **read), "previous", np.zeros(0, int))
     return np.flatnonzero(np.diff(ids[:, 0])) + 1
+
+
+def _is_label(column: Any, starts: np.ndarray) -> bool:
+    """Whether it has one value in each sequence."""
+    return (
+        column.groupby(np.searchsorted(starts, np.arange(len(column)), "right")).nunique().max()
+        == 1
+    )
 
 
 def without_gaps(file: Any, table: Any, gaps: Gaps, starts: np.ndarray) -> np.ndarray:

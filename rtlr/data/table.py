@@ -7,7 +7,7 @@ import re
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -30,6 +30,12 @@ SIZE_LIMIT = 10**9
 Column = str | int
 _START = 2000
 _POINT = re.compile(r"\.(?<!\.\d\d\.)(?!\d\d\.)")  # one that is not in a date or a time
+
+
+class Names(NamedTuple):
+    """As `columns`, it asks for one column of any text, with a number for each different cell."""
+
+    column: Column
 
 
 def read_table(
@@ -79,7 +85,9 @@ def read_table(
             texts = {gap.strip() for gap in missing if isinstance(gap, str)}
             lines = lines_of(decoded(path, encoding), set(_as_list(skip_lines)))
             layout = find_layout(lines, wanted or (), texts, separator, header, decimal)
-            table = _read_cells(layout, wanted, texts, decimal, thousands)
+            table = _read_cells(
+                layout, wanted, texts, decimal, thousands, isinstance(columns, Names)
+            )
             table = _with_blank_lines(
                 table,
                 layout,
@@ -144,7 +152,12 @@ def _position(column: Column, names: Sequence[str], width: int) -> int:
 
 
 def _read_cells(
-    layout: Layout, wanted: list[Column] | None, missing: set[str], decimal: Any, thousands: Any
+    layout: Layout,
+    wanted: list[Column] | None,
+    missing: set[str],
+    decimal: Any,
+    thousands: Any,
+    as_names: bool,
 ) -> Table:
     names, kinds = layout.names, layout.kinds
     width = max(len(kinds), len(names))
@@ -161,7 +174,7 @@ def _read_cells(
     labels = {i: names[i] if i < len(names) and names[i] else i for i in positions}
     _check_widths(layout, max(positions) + 1)
 
-    numbers = _parse(layout, labels, missing, decimal, thousands)
+    numbers = _parse(layout, labels, missing, decimal, thousands, as_names)
     asked: Any = wanted or positions
     return [
         (column if isinstance(column, str) else labels[i], numbers[i])
@@ -170,7 +183,12 @@ def _read_cells(
 
 
 def _parse(
-    layout: Layout, labels: dict[int, Column], missing: set[str], decimal: Any, thousands: Any
+    layout: Layout,
+    labels: dict[int, Column],
+    missing: set[str],
+    decimal: Any,
+    thousands: Any,
+    as_names: bool,
 ) -> dict[Any, np.ndarray]:
     import pandas as pd
 
@@ -199,11 +217,13 @@ def _parse(
             )
 
         texts: Any = {i: frame[i].tolist() for i in labels}
+        if as_names:
+            return {i: cells.to_codes(texts[i]) for i in labels}, None
         return cells.to_numbers(texts, missing, separator, decimal, thousands, complain)
 
     # A long file whose start settles the decimal mark goes straight to floats. If that fails,
     # the slow way finds the cell.
-    if len(rows) > _START and not thousands:
+    if len(rows) > _START and not (thousands or as_names):
         with contextlib.suppress(ValueError):
             mark = cell_by_cell(_START)[1]
             if mark == "." or (mark == "," and not _POINT.search(text)):

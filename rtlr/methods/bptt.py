@@ -115,7 +115,8 @@ class BPTT(Method):
         if self.window is None:
             raise ValueError(
                 "BPTT() goes back through a whole sequence, and a stream has no end. "
-                "Expected a window, such as BPTT(25); or use RTRL(), or fit."
+                "Expected a window, such as window=25; or use RTRL; or train offline, with fit "
+                'or mode = "offline".'
             )
         return int(self.window)
 

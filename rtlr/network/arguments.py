@@ -22,13 +22,17 @@ def as_array(name: str, value: Any) -> Any:
     """A NumPy array of real numbers, or a JAX array if the value is being traced."""
     if is_traced(value):
         return value
+    if value is None or isinstance(value, Params):
+        hint = "None. No target is written NaN" if value is None else "Params. Is it out of order?"
+        raise ValueError(f"{name}: expected real numbers, got {hint}")
     try:
         array = np.asarray(value)
     except jax.errors.TracerArrayConversionError:
         return jnp.asarray(value)
     except ValueError:
         raise ValueError(
-            f"{name}: expected an array, got sequences of unequal length. Only fit takes those."
+            f"{name}: expected an array, got sequences of unequal length. Give them one at a time, "
+            "or to fit or score."
         ) from None
     if array.dtype.kind not in "biuf" and not jnp.issubdtype(array.dtype, jnp.floating):
         raise ValueError(f"{name}: expected real numbers, got {array.dtype} ({value!r:.60})")
@@ -119,7 +123,7 @@ def check_inputs(
         streams = f"a batch of {batch_size}" if batch else "a single stream (batch_size=None)"
         raise ValueError(
             f"{name}: for {streams}, layer {graph.input!r} expects shape "
-            f"({', '.join(map(str, expected))}), got {inputs.shape}"
+            f"({', '.join(map(str, expected))}{',' * (len(expected) == 1)}), got {inputs.shape}"
         )
     leading = inputs.shape[: len(batch) + timed]
     if graph.input_layer.class_ids:

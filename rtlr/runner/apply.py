@@ -31,7 +31,7 @@ def predict_file(
 
     Returns:
         A row for each row of the file. `row` counts them from 0, and `for_row`, with a horizon,
-        is the row that a prediction is for.
+        is the row that a prediction is for. `sequence` counts the file's sequences, if it has any.
     """
     if not isinstance(model, Model):
         with jax.enable_x64(True):
@@ -59,6 +59,8 @@ def predict_file(
         outputs = model.predict(inputs, np.isin(rows, starts)).reshape(len(rows), -1)
 
     frame = {"row": rows} | ({"for_row": rows + notes["horizon"]} if notes.get("horizon") else {})
+    if notes.get("sequence") is not None:
+        frame["sequence"] = np.searchsorted(starts, rows, "right")
     names = notes.get("targets") or list(range(outputs.shape[1]))
     if notes.get("loss") == "cross_entropy":
         frame["class"] = np.array(names)[outputs.argmax(axis=1)]

@@ -45,7 +45,7 @@ def compare_runs(
         learned, loss = alignment.state.params, plan.facts.loss
         credit = credit_by_lag(plan.net, learned, xs, ys, loss=loss, resets=resets, key=key)
 
-    folder = Path("runs", loaded.name) if out is None else Path(out)
+    folder = Path("runs", f"{loaded.name}-gradients") if out is None else Path(out)
     write_csv(folder / "gradients.csv", alignment.table().reset_index())
     write_csv(folder / "gradients-by-lag.csv", credit)
     pictures = {

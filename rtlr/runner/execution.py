@@ -25,7 +25,7 @@ Finished = list[tuple[int, dict[str, Any], Model]]
 
 @dataclass(frozen=True)
 class Execution:
-    """The [execution] table: how to run, which is no part of what an experiment is.
+    """The [execution] table: how to run. It may change when an experiment is resumed.
 
     Args:
         checkpoint_seconds: the time between the checkpoints of a run in progress.

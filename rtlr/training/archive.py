@@ -106,9 +106,7 @@ def read_archive(path: FilePath, holds: str) -> Archive:
                     for name, entry in manifest["arrays"].items()
                 }
         except _DAMAGE as error:
-            raise ValueError(
-                f"{path} is damaged, or is not an rtlr checkpoint ({type(error).__name__})"
-            ) from error
+            raise ValueError(f"{path} is damaged, or is not an rtlr checkpoint") from error
     if is_newer:
         raise ValueError(
             f"{path} has format {manifest['format']}, from a newer rtlr; this one reads up to "

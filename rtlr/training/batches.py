@@ -113,6 +113,12 @@ def _padded(net: Network, loss: Loss, inputs: Any, targets: Any, dtype: Any, pre
             np.where(np.arange(len(x)) == len(x) - 1, label, -1)
             for x, label in zip(inputs, labels, strict=True)
         ]
+    elif np.ndim(targets[0]) < 2 and np.size(targets[0]) != len(inputs[0]):
+        raise ValueError(
+            f"{prefix}targets[0]: expected a target for each of its {len(inputs[0])} steps, got "
+            f"shape {np.shape(targets[0])}. One label for each sequence is written as class ids "
+            f'of shape ({len(inputs)},), with loss="cross_entropy".'
+        )
     sequences: list[Steps] = []
     for i, (x, y) in enumerate(zip(inputs, targets, strict=True)):
         given = {f"{prefix}inputs[{i}]": x, f"{prefix}targets[{i}]": y, "resets": None}

@@ -28,7 +28,9 @@ def _without_mesh(method: dict[str, Any]) -> dict[str, Any]:
 
 def save_state(path: FilePath, learner: Learner, state: LearnerState) -> None:
     """Writes the weights, the optimizer's state, the tape and the p-values, atomically."""
-    if not isinstance(state, LearnerState) or state.clock.ndim != 1:
+    if not isinstance(state, LearnerState):
+        raise ValueError(f"state: expected one from learner.init, got {type(state).__name__}")
+    if state.clock.ndim != 1:
         raise ValueError("state: expected one LearnerState, not mapped over by vmap")
     about = {"batch_size": state.network.batch_size, "dtype": state.params.dtype.name}
     write_archive(path, "learner state", _settings(learner) | about, state)

@@ -38,7 +38,8 @@ def check_optimizer(optimizer: Any, loss: Loss, mode: str) -> None:
         return
     if not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
         raise ValueError(
-            f"optimizer: expected an optax optimizer such as optax.adam(1e-3), got {optimizer!r}"
+            "optimizer: expected an optax optimizer such as optax.adam(1e-3), or one such as "
+            f"rtlr.KalmanFilter(), got {optimizer!r}"
         )
 
 

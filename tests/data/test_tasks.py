@@ -104,3 +104,16 @@ def test_table_horizon_gaps_and_labels(tmp_path):
     assert (y.tolist(), np.flatnonzero(resets).tolist()) == ([-1, -1, 0, -1, 1], [0, 3])
     with pytest.raises(ValueError, match="'u' is an input and a target"):
         rtlr.TableTask(file, ["u"], [1], horizon=0).sample()
+
+
+@pytest.mark.parametrize("ids", [("rec0", "rec1"), ("2024-03-01", "2024-03-02"), ("7", "3")])
+def test_sequences_are_told_apart_by_any_text(tmp_path, ids):
+    rows = [f"{ids[i]},{u},{i}" for u, i in enumerate([0, 0, 1, 1, 1, 0])]
+    (tmp_path / "a.csv").write_text("\n".join(["id,u,label", *rows]))
+    labelled = {"classes": 2, "sequence": "id", "last_only": True}
+    series = rtlr.TableTask(tmp_path / "a.csv", ["label"], ["u"], **labelled).sample()
+    assert series.inputs[:, 0].tolist() == [0, 1, 2, 3, 4, 5]
+    assert series.targets.tolist() == [-1, 0, -1, -1, 1, 0]
+    assert series.resets.tolist() == [True, False, True, False, False, True]
+    with pytest.raises(ValueError, match="'label' is each sequence's label"):
+        rtlr.TableTask(tmp_path / "a.csv", ["label"], **labelled).sample()

@@ -174,4 +174,7 @@ def test_labelled_sequences_from_a_dict_with_a_test_file(tmp_path, no_pictures):
         },
         "training": {"mode": "offline", "epochs": 50, "batch_size": 16},
     }
-    assert rtlr.run_experiment(config, tmp_path / "out").summary["test_accuracy"].tolist() == [1]
+    results = rtlr.run_experiment(config, tmp_path / "out")
+    assert results.summary["test_accuracy"].tolist() == [1]
+    last = rtlr.predict_file(results.model("bptt"), data["test_file"]).groupby("sequence").last()
+    assert last["class"].tolist() == [int(each[-2] > 0) for each in values]
