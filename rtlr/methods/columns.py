@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import jax.numpy as jnp
@@ -32,11 +32,6 @@ def _unless_zero(factor: Array, product: Array) -> Array:
     """After a reset the factor is zero, and must clear even p-values that have overflowed."""
     matters = (factor != 0).reshape(len(factor), -1).any(axis=1)
     return select(matters, product, jnp.zeros_like(product))
-
-
-def _row_times(v: Float[Array, "streams rows"], p: Array) -> Float[Array, "streams columns"]:
-    with full_precision():
-        return matmul(v, p) if p.ndim == 2 else matmul(v[:, None], p)[:, 0]
 
 
 class Columns(ABC):
@@ -105,7 +100,9 @@ class DenseColumns(Columns):
 
     def times(self, v: Array, p: Array) -> Array:
         v = self.on_rows(v)
-        by_unit = _row_times(v, p).reshape(len(v), -1, self.fan_in)[:, : self.units]
+        with full_precision():
+            product = matmul(v if p.ndim == 2 else v[:, None], p)
+        by_unit = product.reshape(len(v), -1, self.fan_in)[:, : self.units]
         return _unless_zero(v, jnp.swapaxes(by_unit, 1, 2).reshape(len(v), self.block.size))
 
     def fold(self, p: Array, records: Record, walked: Errors, coupled: bool = False) -> Array:
@@ -158,20 +155,30 @@ class FewColumns(DenseColumns):
     """
 
     def times(self, v: Array, p: Array) -> Array:
-        v = self.on_rows(v)
-        return _unless_zero(v, _row_times(v, p))
+        v, p = self.on_rows(v)[..., None], p.reshape(len(v), *p.shape[-2:])
+        terms = (jnp.where(v[:, s] == 0, 0, v[:, s] * p[:, s]) for s in range(self.rows))
+        return reduce(jnp.add, terms)
 
     def fold(self, p: Array, records: Record, walked: Errors, coupled: bool = False) -> Array:
         assert isinstance(self.block, MatrixBlock)
         a, inputs, u = self.jacobian(walked), self.block.inputs(records), self.net_errors(walked)
+        old = p.reshape(len(a), *p.shape[-2:])
         with full_precision():
-            carried = _unless_zero(a, a @ p.reshape(len(a), *p.shape[-2:]))
             if len(inputs) * self.block.positions > 1:
-                added = jnp.einsum("tbpi,rtbpu->briu", inputs, u).reshape(carried.shape)
+                added = jnp.einsum("tbpi,rtbpu->briu", inputs, u).reshape(old.shape)
+                new = _unless_zero(a, a @ old) + added
             else:
-                errors = jnp.tile(jnp.swapaxes(u[:, 0, :, 0], 0, 1), self.fan_in)
-                added = errors * jnp.repeat(inputs[0], self.units, axis=-1)
-        return (carried + added).reshape(p.shape)
+                old = select(records.reset[0] != 0, jnp.zeros_like(old), old)
+                new = self._one_step(a, old, inputs[0], jnp.swapaxes(u[:, 0, :, 0], 0, 1))
+        return new.reshape(p.shape)
+
+    def _one_step(self, a: Array, p: Array, inputs: Array, u: Array) -> Array:
+        inputs = jnp.repeat(inputs, self.units, axis=-1)
+        if self.units > self.rows:
+            return a @ p + jnp.tile(u, self.fan_in) * inputs
+        # As one product, because the compiler would work out a sum again for each read of it.
+        spread = jnp.tile(jnp.eye(self.units, dtype=p.dtype)[None], self.fan_in) * inputs
+        return jnp.concatenate([a, u], axis=-1) @ jnp.concatenate([p, spread], axis=1)
 
 
 class DiagonalColumns(Columns):

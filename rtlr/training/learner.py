@@ -19,7 +19,7 @@ from rtlr.training import clock, losses, updates
 from rtlr.training.batches import Steps, checked_steps
 from rtlr.training.jacobians import as_rows
 from rtlr.training.kalman import KalmanFilter
-from rtlr.training.losses import LossSpec, Targets
+from rtlr.training.losses import LossSpec
 from rtlr.trees import Static, Struct, select
 
 
@@ -97,7 +97,22 @@ class _Carry(NamedTuple):
     opt_state: PyTree
     trace: PyTree
     interval: Any
-    diverged: Array
+    failed_at: Array
+
+
+class _Now(NamedTuple):
+    """A step's data, and all that can be worked out before the loop, where it costs less.
+
+    Attributes:
+        share: each target's share of its loss.
+        closes: whether it ends its interval early.
+    """
+
+    data: Steps
+    number: Array
+    target_count: Array
+    share: Array
+    closes: Array | None
 
 
 class Learner(Static):
@@ -211,76 +226,75 @@ class Learner(Static):
         if (state.interval is None) != (self._update_every == 1):
             raise ValueError(f"state: expected one from {self}, got one with another update_every")
         length, was_diverged = len(steps.inputs), state.divergence[0] >= 0
-        start = _Carry(state.params, state.opt_state, state.trace, state.interval, was_diverged)
-        is_last = jnp.arange(length) == length - 1 if close else None
-        end, (predictions, diverged) = lax.scan(self._advance, start, (steps, is_last))
-
-        healthy_steps = jnp.sum(~diverged, dtype=jnp.int32)
-        divergence = select(
-            end.diverged & ~was_diverged, clock.later(state.clock, healthy_steps), state.divergence
+        failed_at = jnp.where(was_diverged, 0, -1).astype(jnp.int32)
+        start = _Carry(state.params, state.opt_state, state.trace, state.interval, failed_at)
+        numbers, counts = jnp.arange(length, dtype=jnp.int32), jax.vmap(losses.count)(steps.targets)
+        shares = losses.mean(jnp.ones((), state.params.dtype), counts, 0)
+        closes = numbers == length - 1 if close else None
+        end, predictions = lax.scan(
+            self._advance, start, _Now(steps, numbers, counts, shares, closes)
         )
+
+        has_failed = (end.failed_at >= 0) & ~was_diverged
+        divergence = select(has_failed, clock.later(state.clock, end.failed_at), state.divergence)
         state = LearnerState(*end[:4], clock.later(state.clock, length), divergence)  # type: ignore[misc]
         state = self._method._placed(self._net, state)
-        counts = jax.vmap(losses.count)(steps.targets)
         errors = jax.vmap(self._loss.error)(predictions, steps.targets)
         return state, Output(predictions, losses.mean(errors, counts, jnp.nan), counts)
 
-    def _advance(self, carry: _Carry, now: tuple[Steps, Any]) -> tuple[_Carry, Any]:
-        (data, is_last), method, net = now, self._method, self._net
-        trace, y = method.step(net, carry.params, carry.trace, data.fed(self._loss), data.reset)
+    def _advance(self, carry: _Carry, now: _Now) -> tuple[_Carry, Array]:
+        x, reset = now.data.fed(self._loss), now.data.reset
+        trace, y = self._method.step(self._net, carry.params, carry.trace, x, reset)
         carry = carry._replace(trace=trace, params=with_statistics(carry.params, trace))
         if isinstance(self._optimizer, KalmanFilter):
-            carry = self._filter(carry, y, data.targets)
-        elif carry.interval is None:
-            carry = self._learn_now(carry, y, data.targets)
-        else:
-            carry = self._gather(carry, y, data.targets, is_last)
-        return carry, (y, carry.diverged)
+            return self._filter(carry, y, now), y
+        if carry.interval is None:
+            return self._learn_now(carry, y, now), y
+        return self._gather(carry, y, now), y
 
-    def _learn_now(self, carry: _Carry, y: Array, targets: Targets) -> _Carry:
-        count = losses.count(targets)
-        value, dy = jax.value_and_grad(
-            lambda y: losses.mean(self._loss.error(y, targets), count, 0)
-        )(y)
+    def _learn_now(self, carry: _Carry, y: Array, now: _Now) -> _Carry:
+        targets = now.data.targets
+        value, dy = jax.value_and_grad(lambda y: now.share * self._loss.error(y, targets))(y)
         grads = self._method.gradient(self._net, carry.trace, dy)
         carry = carry._replace(trace=self._method.observe(self._net, carry.trace, dy))
-        return self._update(carry, grads, value, count)
+        return _accepted(carry, self._proposed(carry, grads, value), now.target_count, now.number)
 
-    def _filter(self, carry: _Carry, y: Array, targets: Targets) -> _Carry:
+    def _filter(self, carry: _Carry, y: Array, now: _Now) -> _Carry:
+        targets = now.data.targets
         h = as_rows(self._method._output_slopes(self._net, carry.trace, y), targets.present)
         new = self._optimizer._propose(
             self._net._graph, carry.params, carry.opt_state, h, losses.misses(y, targets)
         )
-        return _accepted(carry, new, losses.count(targets))
+        return _accepted(carry, new, now.target_count, now.number)
 
-    def _gather(self, carry: _Carry, y: Array, targets: Targets, is_last: Any) -> _Carry:
-        error, dy = jax.value_and_grad(self._loss.error)(y, targets)
+    def _gather(self, carry: _Carry, y: Array, now: _Now) -> _Carry:
+        error, dy = jax.value_and_grad(self._loss.error)(y, now.data.targets)
         steps = carry.interval.steps + 1
-        due = (steps == self._update_every) | (False if is_last is None else is_last)
+        due = (steps == self._update_every) | (False if now.closes is None else now.closes)
         trace, totals = self._method._accumulate(
-            self._net, carry.trace, carry.interval.totals, dy, losses.count(targets), due
+            self._net, carry.trace, carry.interval.totals, dy, now.target_count, due
         )
         interval = Interval(totals, carry.interval.error + error, steps)
 
         def update(carry: _Carry) -> _Carry:
-            value = losses.mean(interval.error, totals.count, 0)
-            carry = self._update(carry, totals.mean(), value, totals.count)
+            new = self._proposed(carry, totals.mean(), losses.mean(interval.error, totals.count, 0))
+            carry = _accepted(carry, new, totals.count, now.number)
             return carry._replace(interval=Interval.empty(carry.params))
 
         # The trace stays out of the branch, so that its p-values are never copied.
         carry = when(due, update, carry._replace(trace=None, interval=interval))
         return carry._replace(trace=trace)
 
-    def _update(self, carry: _Carry, grads: Params, value: Array, count: Array) -> _Carry:
+    def _proposed(self, carry: _Carry, grads: Params, value: Array) -> tuple[Params, PyTree]:
         old = carry.params, carry.opt_state
-        new = updates.propose(self._net._graph, self._optimizer, *old, grads, value=value)
-        return _accepted(carry, new, count)
+        return updates.propose(self._net._graph, self._optimizer, *old, grads, value=value)
 
 
-def _accepted(carry: _Carry, new: tuple[Params, PyTree], count: Array) -> _Carry:
+def _accepted(carry: _Carry, new: tuple[Params, PyTree], count: Array, step: Array) -> _Carry:
     old = carry.params, carry.opt_state
-    (params, opt_state), failed = updates.accept((count > 0) & ~carry.diverged, new, old)
-    return carry._replace(params=params, opt_state=opt_state, diverged=carry.diverged | failed)
+    (params, opt_state), failed = updates.accept((count > 0) & (carry.failed_at < 0), new, old)
+    failed_at = jnp.where(failed, step, carry.failed_at)
+    return carry._replace(params=params, opt_state=opt_state, failed_at=failed_at)
 
 
 def with_statistics(params: Params, trace: PyTree) -> Params:

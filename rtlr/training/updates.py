@@ -6,12 +6,16 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 import optax
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
 from rtlr.network.graph import Graph
 from rtlr.network.params import Params
 from rtlr.training.losses import Loss
-from rtlr.trees import select
+from rtlr.trees import count_numbers, select
+
+_FEW_WEIGHTS = 256
+"""So few are checked as one array: an operation for each costs more than the copy."""
 
 
 class SecondOrder(ABC):
@@ -82,7 +86,11 @@ def accept(wanted: Array, new: PyTree, old: PyTree) -> tuple[PyTree, Array]:
 
     Some optimizers keep an infinity in their state on purpose, so there only new ones count.
     """
-    checks = [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(new[0])]
+    checked = new[0]
+    if count_numbers(checked) <= _FEW_WEIGHTS:
+        checked, unravel = ravel_pytree(checked)
+        new = unravel(checked), new[1]
+    checks = [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(checked)]
     checks += [
         (jnp.isfinite(after) | ~jnp.isfinite(before)).all()
         for after, before in zip(jax.tree.leaves(new[1]), jax.tree.leaves(old[1]), strict=True)

@@ -68,17 +68,20 @@ def test_only_weights_that_reach_the_state_have_p_values():
     assert p_values([*chain, ("a", "a"), ("b", "b")]) == (3 + 4) * into_a + 4 * into_b
 
 
-def test_a_reset_clears_an_overflow():
-    net = simple(2, 1, 1, activation="identity")
+@pytest.mark.parametrize(("units", "fold_every"), [(2, 1), (2, 4), (12, 1), (12, 4)])
+def test_a_reset_clears_an_overflow(units, fold_every):
+    net = simple(units, 1, 1, activation="identity")
     params = random_params(net)
-    params.weights["h", "h"] = 1e100 * jnp.eye(2)
-    xs, ys = np.ones((11, 1)), np.full((11, 1), np.nan)
+    params.weights["h", "h"] = 1e100 * jnp.eye(units)
+    xs, ys = np.ones((12, 1)), np.full((12, 1), np.nan)
     ys[-1] = 1
-    learner = rtlr.Learner(net, rtlr.RTRL(4), optax.sgd(0.1))
-    state, out = learner.run(learner.init(params), xs, ys, np.arange(11) == 10)
+    learner = rtlr.Learner(net, rtlr.RTRL(fold_every), optax.sgd(1e-203))
+    state, out = learner.run(learner.init(params), xs, ys, np.arange(12) == 10)
     assert not np.isfinite(out.prediction[9])
     assert state.diverged_at == -1
-    assert_close(state.params, learner.step(learner.init(params), xs[-1], ys[-1])[0].params)
+    afresh, _ = learner.run(learner.init(params), xs[-2:], ys[-2:])
+    assert_close(state.params, afresh.params)
+    assert not np.allclose(state.params.biases["h"], params.biases["h"])
 
 
 def test_p_values_too_large_are_refused_before_anything_is_allocated():
