@@ -34,6 +34,17 @@ def _unless_zero(factor: Array, product: Array) -> Array:
     return select(matters, product, jnp.zeros_like(product))
 
 
+def _sum_of_rows(factors: Array, p: Array, axis: int) -> Array:
+    """Sums factors * p over a short axis. A zero factor clears a row that has overflowed."""
+    rows = zip(jnp.unstack(factors, axis=axis), jnp.unstack(p, axis=axis), strict=True)
+    return reduce(jnp.add, (jnp.where(factor == 0, 0, factor * row) for factor, row in rows))
+
+
+def _by_stream(p: Array) -> Float[Array, "streams rows columns"]:
+    """P with a stream axis, which a single stream's is stored without."""
+    return p if p.ndim == 3 else p[None]
+
+
 class Columns(ABC):
     """The columns of P for one block.
 
@@ -117,7 +128,7 @@ class DenseColumns(Columns):
             return on_each_device(
                 self.mesh,
                 partial(self._fold_in_chunks, coupled=coupled),
-                (p.reshape(len(a), *p.shape[-2:]), in_p, True),
+                (_by_stream(p), in_p, True),
                 (a, in_p, False),
                 (inputs, in_inputs, False),
                 (u, in_u, True),
@@ -155,14 +166,12 @@ class FewColumns(DenseColumns):
     """
 
     def times(self, v: Array, p: Array) -> Array:
-        v, p = self.on_rows(v)[..., None], p.reshape(len(v), *p.shape[-2:])
-        terms = (jnp.where(v[:, s] == 0, 0, v[:, s] * p[:, s]) for s in range(self.rows))
-        return reduce(jnp.add, terms)
+        return _sum_of_rows(self.on_rows(v)[..., None], _by_stream(p), axis=1)
 
     def fold(self, p: Array, records: Record, walked: Errors, coupled: bool = False) -> Array:
         assert isinstance(self.block, MatrixBlock)
         a, inputs, u = self.jacobian(walked), self.block.inputs(records), self.net_errors(walked)
-        old = p.reshape(len(a), *p.shape[-2:])
+        old = _by_stream(p)
         with full_precision():
             if len(inputs) * self.block.positions > 1:
                 added = jnp.einsum("tbpi,rtbpu->briu", inputs, u).reshape(old.shape)
@@ -208,7 +217,4 @@ class DiagonalColumns(Columns):
         streams, new_rows = a.shape[:2]
         a = a.reshape(streams, new_rows, self.rows, 1, self.units)
         p = p.reshape(streams, 1, self.rows, -1, self.units)
-        mixed = sum(
-            jnp.where(a[:, :, s] == 0, 0, a[:, :, s] * p[:, :, s]) for s in range(self.rows)
-        )
-        return jnp.reshape(mixed, (streams, new_rows, self.block.size))
+        return _sum_of_rows(a, p, axis=2).reshape(streams, new_rows, self.block.size)
