@@ -12,9 +12,10 @@ from rtlr._util.settings import Json
 from rtlr.forecast.scaling import Scaling
 from rtlr.forecast.spec import Spec
 from rtlr.network.graph import graph_of
+from rtlr.network.layers.base import Layer
 from rtlr.network.network import Network
 from rtlr.storage.archive import Archive, Arrays, FilePath, read_archive
-from rtlr.storage.description import description_of, network_from
+from rtlr.storage.description import description_of, layer_from, network_from
 from rtlr.storage.meaning import arrays_of, restored
 from rtlr.storage.migrations import format_2
 from rtlr.storage.names import Unread
@@ -63,6 +64,11 @@ def read(path: FilePath, net: Network | None) -> dict[str, PyTree]:
         "optimizer_states": tuple(states) if all(states) else (),
         **{key: _scalings_from(about[key]) for key in ("input_scaling", "target_scaling")},
     }
+
+
+def layer_in(path: FilePath, name: str) -> Layer | None:
+    entries = _archive_of(path).about["network"]["layers"]
+    return next((layer_from(entry) for entry in entries if entry["name"] == name), None)
 
 
 def _archive_of(path: FilePath) -> Archive:

@@ -10,9 +10,10 @@ from rtlr._util.trees import Struct, select
 from rtlr.forecast.data.arrays import Values, library_of
 from rtlr.learning.examples import Examples
 
-_WILD = 4
+WILD = 4
 """A value is wild if it is so many times its column's peak."""
 _FADING, _LEARNING_STEPS = 0.999, 20
+_SPANS, _FEWEST = 10, 50
 
 
 class Peaks(Struct):
@@ -45,7 +46,7 @@ class Peaks(Struct):
                 example.inputs[layer] if is_input else example.targets[layer].values
             ).ravel()
             usual = jnp.maximum(jnp.maximum(_FADING * peak, self.least[layer]), size)
-            recent[layer] = jnp.where((size <= _WILD * peak) | is_watching, usual, 2 * peak)
+            recent[layer] = jnp.where((size <= WILD * peak) | is_watching, usual, 2 * peak)
         peaks = Peaks(recent, select(is_watching, recent, self.least), self.unseen - is_watching)
         return peaks, without_wild(example, select(is_watching, recent, self.recent))
 
@@ -61,14 +62,27 @@ def without_wild(examples: Examples, peaks: Mapping[str, Values]) -> Examples:
 
     for layer in [layer for layer in inputs if layer in peaks]:
         x, peak = inputs[layer], peak_of(layer, inputs[layer])
-        is_wild = abs(x) > _WILD * peak
+        is_wild = abs(x) > WILD * peak
         inputs[layer] = xp.where(is_wild, xp.clip(x, -peak, peak), x)
         is_spoiled = is_spoiled | is_wild.reshape(*leading, -1).any(axis=-1)
     targets = {head: y.without(xp.asarray(is_spoiled)) for head, y in examples.targets.items()}
     for head in [head for head in targets if head in peaks]:
         y = targets[head]
-        is_wild = abs(y.values) > _WILD * peak_of(head, y.values)
+        is_wild = abs(y.values) > WILD * peak_of(head, y.values)
         targets[head] = y.without(is_wild)._replace(values=xp.where(is_wild, 0, y.values))
         if head in measured:
             measured[head] = xp.where(is_wild, np.nan, measured[head])
     return examples._replace(inputs=inputs, targets=targets, measured=measured or None)
+
+
+def without_extremes(rows: np.ndarray) -> np.ndarray:
+    """Puts NaN for a column's few extreme values, if they lie many spans from all the rest."""
+    rows = rows.copy()
+    for column in rows.T:
+        values = np.sort(column[~np.isnan(column)])
+        if len(values) >= _FEWEST:
+            few = 1 + len(values) // 2000
+            low, high = values[few], values[-1 - few]
+            reach = _SPANS * (high - low) or np.inf
+            column[(column < low - reach) | (column > high + reach)] = np.nan
+    return rows

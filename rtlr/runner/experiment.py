@@ -15,6 +15,7 @@ from rtlr._util.settings import Json
 from rtlr.runner.config import settings as configs
 from rtlr.runner.config.build import ConfigError, at
 from rtlr.runner.config.parts import asks_for_a_mesh
+from rtlr.runner.data.linear_path import plan_of
 from rtlr.runner.jobs.checks import check_updates
 from rtlr.runner.jobs.ensemble import check_ensemble, store_ensemble
 from rtlr.runner.jobs.execution import Execution, Finished, Work, finish
@@ -62,7 +63,7 @@ def run_experiment(
         raise ConfigError("execution", "expected workers or a method's mesh, got both")
 
     with importing_from(beside), execution.in_the_parent():
-        plans = [Plan(variant, execution.backend) for variant in variants]
+        plans = [plan_of(variant, execution.backend) for variant in variants]
         code = own_code(plans)
         ensembles = [plan for plan in plans if plan.keeps_outputs]
         for plan in ensembles:

@@ -11,6 +11,7 @@ from rtlr._util.settings import Json, Usual, as_settings, subclasses
 from rtlr.network.connection import Connection, Dropout
 from rtlr.network.graph import graph_of
 from rtlr.network.layers.activations import ADJUSTABLE
+from rtlr.network.layers.autoregression import Autoregression
 from rtlr.network.layers.base import Layer
 from rtlr.network.layers.input import Input
 from rtlr.network.network import Network
@@ -45,13 +46,7 @@ def description_of(net: Network) -> dict[str, Json]:
 
 
 def network_from(description: dict[str, Json]) -> Network:
-    layers = {}
-    for entry in description["layers"]:
-        known = [Input, *ADJUSTABLE, *subclasses(Layer)]
-        classes = {cls.__name__: cls for cls in known if _is_ours(cls)}
-        if entry["own"]:
-            classes |= {cls.__name__: cls for cls in known if not _is_ours(cls)}
-        layers[entry["name"]] = _rebuilt(entry["settings"], classes, entry["name"])
+    layers = {entry["name"]: layer_from(entry) for entry in description["layers"]}
     connections = [
         Connection(
             **entry
@@ -63,6 +58,14 @@ def network_from(description: dict[str, Json]) -> Network:
         for entry in description["connections"]
     ]
     return Network(layers, connections, description.get("outputs"))
+
+
+def layer_from(entry: dict[str, Json]) -> Any:
+    known = [Input, Autoregression, *ADJUSTABLE, *subclasses(Layer)]
+    classes = {cls.__name__: cls for cls in known if _is_ours(cls)}
+    if entry["own"]:
+        classes |= {cls.__name__: cls for cls in known if not _is_ours(cls)}
+    return _rebuilt(entry["settings"], classes, entry["name"])
 
 
 def _is_ours(cls: type) -> bool:

@@ -149,6 +149,7 @@ def describe(layer: "DataclassInstance") -> str:
         default: Any = field.default
         if field.repr and not np.array_equal(value, default):
             text = getattr(value, "__name__", None) or repr(value)
+            text = f"<array of {value.shape}>" if isinstance(value, np.ndarray) else text
             positional = field.name in ("size", "channels")
             arguments.append(text if positional else f"{field.name}={text}")
     return f"{type(layer).__name__}({', '.join(arguments)})"

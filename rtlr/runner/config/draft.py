@@ -16,6 +16,7 @@ from rtlr.tables.survey import Survey, surveyed
 from rtlr.tables.time.days import DAY
 
 _STEPS_TO_LEARN_FROM, _MOST_EPOCHS = 10_000, 20
+_PATH = "linear_path = true  # A linear model of recent and seasonal values, which y adds to.\n"
 _TEMPLATE = """\
 # Forecasts from a file, learned online. Any key can be changed here, or with `rtlr run --set`.
 seeds = 3
@@ -28,10 +29,11 @@ validation = 0.1  # Shares of the rows, in order: training, then validation, the
 test = 0.2
 
 [network]
+{linear_path}\
 layers.x = "Input"
 layers.h = {{ kind = "GRU", size = 16 }}
 layers.y = "Dense"
-# The weights into the output start at 0, so the first forecast is the plainest one.
+# The weights into the output start at 0, so the network adds nothing until it has learned.
 connections = [
     ["x", "h"],
     ["h", "h"],
@@ -45,7 +47,7 @@ clip = 1.0
 
 # A learner for each rate. The forecast follows those whose recent errors are smallest.
 [mixture]
-learning_rate = [0.0001, 0.0003, 0.001, 0.003, 0.01]
+learning_rate = [0, 0.0001, 0.0003, 0.001, 0.003, 0.01]
 
 [training]
 epochs = {epochs}  # Passes over the training part.
@@ -84,7 +86,7 @@ def write_draft(
         text = simulation_config(data, survey.rows, len(survey.targets))
     else:
         epochs = min(max(round(_STEPS_TO_LEARN_FROM / survey.rows), 1), _MOST_EPOCHS)
-        text = _TEMPLATE.format(data=data, epochs=epochs)
+        text = _TEMPLATE.format(data=data, epochs=epochs, linear_path=_PATH * (not survey.is_class))
     files.write_text(out, text)
 
 

@@ -1,9 +1,10 @@
 """Several learners side by side in one run, so that no one rate has to suit all of the data."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rtlr._util.checks import check_count, check_positive
+from rtlr._util.checks import check_between, check_count
 from rtlr._util.settings import Json
 from rtlr.runner.config.build import ConfigError, call, table
 from rtlr.runner.config.optimizer import rates_of
@@ -16,7 +17,7 @@ class Mixture:
     """The [mixture] table. There is a learner for each rate and each set of starting weights.
 
     Args:
-        learning_rate: the rates, in the place of the optimizer's.
+        learning_rate: the rates, in the place of the optimizer's. At 0, a learner stays as it is.
         seeds: how many sets of starting weights.
         memory: the number of outcomes over which a learner's errors fade.
     """
@@ -27,7 +28,9 @@ class Mixture:
 
     def __post_init__(self) -> None:
         for rate in self.learning_rate:
-            check_positive("learning_rate", rate)
+            check_between("learning_rate", rate, 0, math.inf, "[)")
+        if self.learning_rate and not any(self.learning_rate):
+            raise ValueError("learning_rate: expected one above 0")
         check_count("seeds", self.seeds)
         check_count("memory", self.memory)
         if self.size > MOST_MEMBERS:
@@ -52,7 +55,7 @@ class Mixture:
         if not self.learning_rate:
             return spec
         spec = {"kind": spec} if isinstance(spec, str) else table(spec, "optimizer")
-        spec = {"learning_rate": self.learning_rate[0]} | spec
+        spec = {"learning_rate": next(filter(None, self.learning_rate))} | spec
         if "learning_rate" not in rates_of(spec):
             raise ConfigError(
                 "mixture.learning_rate",

@@ -17,6 +17,7 @@ from rtlr.network.connection import Connection, Dropout, Initializer
 from rtlr.network.graph import graph_of
 from rtlr.network.layers.activations import ADJUSTABLE
 from rtlr.network.layers.base import Layer
+from rtlr.network.layers.dense import Dense
 from rtlr.network.layers.input import Input
 from rtlr.network.layers.penalty import RatePenalty
 from rtlr.network.network import Network
@@ -40,7 +41,8 @@ from rtlr.sensitivity.sharding import mesh_of
 from rtlr.tables.read import read_table
 from rtlr.tasks.task import Facts, Task
 
-NETWORK_KEYS = ("layers", "connections", "outputs", "columns", "losses")
+NETWORK_KEYS = ("layers", "connections", "outputs", "columns", "losses", "linear_path")
+LINEAR_PATH = "linear_path"
 
 
 def task_from(settings: dict[str, Json], split_keys: tuple[str, ...]) -> Task:
@@ -115,6 +117,29 @@ def network_from(
                 f"the data needs size {port.size} here, got shape {graph.shapes[name]}",
             )
     return net, ports
+
+
+def with_linear_path(net: Network, ports: dict[str, Port], path: Layer | None) -> Network:
+    """Adds the layer between the input and the head. Without one, only checks that it fits."""
+    graph = graph_of(net)
+    x, y = next(iter(graph.inputs)), next(iter(graph.supervised))
+    if len(graph.inputs) > 1 or ports[x].is_classes or len(graph.shapes[x]) > 1:
+        raise ValueError("expected one Input, which reads columns of numbers")
+    if len(graph.supervised) > 1 or ports[y].loss != "mse" or not is_linear(net.layers[y]):
+        raise ValueError(
+            "expected one head, which predicts numbers and is Dense with no activation"
+        )
+    if LINEAR_PATH in net.layers:
+        raise ValueError("expected no layer of the same name")
+    if path is None:
+        return net
+    through = [Connection(*pair, kind="identity") for pair in ((x, LINEAR_PATH), (LINEAR_PATH, y))]
+    layers = {x: net.layers[x], LINEAR_PATH: path, **net.layers}
+    return Network(layers, [*net.connections, *through], net.outputs)
+
+
+def is_linear(layer: Input | Layer) -> bool:
+    return type(layer) is Dense and layer.activation == "identity" and layer.leak == 1
 
 
 def _layer_argument(name: str, value: Json, path: str) -> object:

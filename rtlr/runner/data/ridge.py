@@ -55,8 +55,8 @@ class Moments:
         return self
 
     def weights(self, size: int, penalty: float) -> np.ndarray:
-        ridge = np.diag(np.append(1e-9, np.full(size - 1, penalty))) * max(self.xx[0, 0], 1)
-        return np.linalg.solve(self.xx[:size, :size] + ridge, self.xy[:size])
+        added = np.diag(np.append(1e-9, np.full(size - 1, penalty))) * max(self.xx[0, 0], 1)
+        return np.linalg.solve(self.xx[:size, :size] + added, self.xy[:size])
 
     def error(self, weights: np.ndarray) -> float:
         """Squared, less a constant."""
@@ -68,18 +68,30 @@ def in_blocks(steps: np.ndarray) -> list[np.ndarray]:
     return np.split(steps, range(_BLOCK, len(steps), _BLOCK))
 
 
-def ridge_forecasts(features: Features, targets: np.ndarray, cuts: Cuts) -> np.ndarray:
-    """For the steps that chose the settings, and for the test part. The others get NaN."""
-    forecasts = np.full(targets.shape, np.nan)
+class Fit(NamedTuple):
+    """
+    Attributes:
+        weights: those of the training part, as (features, outputs).
+        forecasts: for the steps that chose the settings, and for the test part. The rest is NaN.
+    """
+
+    weights: np.ndarray
+    forecasts: np.ndarray
+
+
+def ridge(features: Features, targets: np.ndarray, cuts: Cuts) -> Fit:
+    forecasts, used = np.full(targets.shape, np.nan), 0
+    weights = np.zeros((features.sizes[-1], targets.shape[1]))
     groups: dict[bytes, list[int]] = {}
     for output, column in enumerate(np.isnan(targets).T):
         groups.setdefault(column.tobytes(), []).append(output)
     for outputs in groups.values():
-        forecasts[:, outputs] = _of_group(features, targets[:, outputs], cuts)
-    return forecasts
+        own, forecasts[:, outputs] = _of_group(features, targets[:, outputs], cuts)
+        weights[: len(own), outputs], used = own, max(used, len(own))
+    return Fit(weights[:used], forecasts)
 
 
-def _of_group(features: Features, targets: np.ndarray, cuts: Cuts) -> np.ndarray:
+def _of_group(features: Features, targets: np.ndarray, cuts: Cuts) -> Fit:
     """For outputs whose targets are missing in the same rows."""
     forecasts, steps = np.full(targets.shape, np.nan), np.flatnonzero(~np.isnan(targets[:, 0]))
     (training, fitted, held), arrivals = cuts.parts(steps), cuts.known_at[steps]
@@ -97,6 +109,7 @@ def _of_group(features: Features, targets: np.ndarray, cuts: Cuts) -> np.ndarray
     moments.xx, moments.xy = moments.xx[:size, :size], moments.xy[:size]
     forecast(held)
     moments.add(training[len(fitted) :])
+    trained = moments.weights(size, penalty)
     known, test = cuts.train_end, np.arange(cuts.test_start, len(targets))
     refits = int(np.clip(_MOST_WORK / size**3, _FEWEST_REFITS, _MOST_REFITS)) if cuts.learns else 1
     for block in np.array_split(test, min(len(test), refits)):
@@ -104,4 +117,4 @@ def _of_group(features: Features, targets: np.ndarray, cuts: Cuts) -> np.ndarray
             moments.add(steps[(arrivals > known) & (arrivals <= block[0])])
             known = block[0]
         forecast(block)
-    return forecasts
+    return Fit(trained, forecasts)

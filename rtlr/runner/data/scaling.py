@@ -7,14 +7,13 @@ from functools import cached_property
 import numpy as np
 
 from rtlr.forecast.model import scaler_of, spec_of
+from rtlr.forecast.outliers import without_extremes
 from rtlr.forecast.scaling import Scaler, Scaling, is_constant
 from rtlr.forecast.series import ages_of
 from rtlr.runner.config.build import ConfigError
 from rtlr.runner.data.baseline import Baseline
 from rtlr.runner.plan.plan import Plan
 from rtlr.tasks.task import Series
-
-_SPANS, _FEWEST = 10, 50
 
 
 class RunScaling:
@@ -131,15 +130,4 @@ class RunScaling:
         }
 
     def _tame(self, rows: np.ndarray) -> np.ndarray:
-        """Leaves out a column's few extreme values, if they lie many spans from all the rest."""
-        if not self._is_guarded:
-            return rows
-        rows = rows.copy()
-        for column in rows.T:
-            values = np.sort(column[~np.isnan(column)])
-            if len(values) >= _FEWEST:
-                few = 1 + len(values) // 2000
-                low, high = values[few], values[-1 - few]
-                reach = _SPANS * (high - low) or np.inf
-                column[(column < low - reach) | (column > high + reach)] = np.nan
-        return rows
+        return without_extremes(rows) if self._is_guarded else rows

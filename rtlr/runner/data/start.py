@@ -7,9 +7,9 @@ import numpy as np
 
 from rtlr.forecast.series import ages_of
 from rtlr.network.graph import Graph
-from rtlr.network.layers.dense import Dense
 from rtlr.network.params import Params
 from rtlr.runner.config.build import at
+from rtlr.runner.config.parts import is_linear
 from rtlr.runner.data.arx import delayed
 from rtlr.runner.data.examples import Source
 from rtlr.runner.data.ridge import Features, Moments, in_blocks
@@ -31,7 +31,7 @@ def start_of(plan: Plan, source: Source) -> Params | None:
 def _linear_fit(plan: Plan, source: Source) -> Params:
     """Fits each linear layer by least squares, on those of its sources whose values are known."""
     graph, rows = plan.graph, source.training_steps()
-    heads = [h for h in plan.heads if _is_linear(graph, h) and plan.loss[h] == "mse"]
+    heads = [h for h in plan.heads if is_linear(graph.nodes[h].layer) and plan.loss[h] == "mse"]
     if not heads:
         raise ValueError("expected an output layer that is Dense, with no activation or leak")
     ages = ages_of(rows.resets)
@@ -41,7 +41,9 @@ def _linear_fit(plan: Plan, source: Source) -> Params:
     states = [
         name
         for name in graph.nodes
-        if name not in graph.heads and (name, name) in graph.links and _is_linear(graph, name)
+        if name not in graph.heads
+        and (name, name) in graph.links
+        and is_linear(graph.nodes[name].layer)
     ]
     for name in states[:1]:
         known[name] = _states(known, list(inputs), heads, ages, graph.size(name))
@@ -49,11 +51,6 @@ def _linear_fit(plan: Plan, source: Source) -> Params:
     for name in (*states[:1], *heads):
         _fit_layer(graph, name, known, ages, params)
     return params
-
-
-def _is_linear(graph: Graph, name: str) -> bool:
-    layer = graph.nodes[name].layer
-    return type(layer) is Dense and layer.activation == "identity" and layer.leak == 1
 
 
 def _fit_layer(

@@ -21,6 +21,7 @@ from rtlr._util.settings import Json
 from rtlr.native.backend import Backend
 from rtlr.runner.config.build import ConfigError, call, table
 from rtlr.runner.config.settings import Variant, with_paths
+from rtlr.runner.data.linear_path import plan_of
 from rtlr.runner.jobs.cache import cache_variables
 from rtlr.runner.jobs.job import Job, Outcome, total_steps
 from rtlr.runner.plan.plan import Plan, importing_from
@@ -262,7 +263,7 @@ def _on_a_worker(parcel: _Parcel, execution: Execution) -> Finished:
     seat = Seat.among(worker.address, get_client().nthreads())
     with importing_from(parcel.beside):
         work = Work(
-            Plan(parcel.variant, execution.backend),
+            plan_of(parcel.variant, execution.backend),
             parcel.seeds,
             parcel.checkpoint,
             parcel.bytes_of_seed,

@@ -19,13 +19,15 @@ from rtlr.forecast.data.table_task import table_of
 from rtlr.forecast.learners import Learners, Rates
 from rtlr.forecast.mixture import Mixer
 from rtlr.forecast.model import Model, spec_of
+from rtlr.forecast.model_file import layer_in
 from rtlr.forecast.spec import Learning, Spec
 from rtlr.learning.loss.losses import Losses
 from rtlr.learning.online.loop import Loop
 from rtlr.native.backend import Backend
 from rtlr.network.graph import graph_of
+from rtlr.network.layers.base import Layer
 from rtlr.runner.config import parts
-from rtlr.runner.config.build import ConfigError, at, call, table
+from rtlr.runner.config.build import ConfigError, at, call, table, validated
 from rtlr.runner.config.mixture import Mixture
 from rtlr.runner.config.optimizer import optimizer_from
 from rtlr.runner.config.settings import FILE_KEYS, Variant
@@ -70,14 +72,18 @@ class Plan:
 
     Attributes:
         stages: a plan for each stage of training. This one is the last, and `settings` are its own.
+        net: the `written_net`, with the layer `linear_path` once that has been fitted.
     """
 
-    def __init__(self, variant: Variant, backend: Backend = "xla") -> None:
+    def __init__(
+        self, variant: Variant, backend: Backend = "xla", linear_path: Layer | None = None
+    ) -> None:
         self.variant, self.backend = variant, backend
         self.keeps_outputs = variant.settings.get("ensemble", False)
         with variant.placing_faults():
             *earlier, self.settings = stages_of(variant.settings)
-        self.stages = [*(Plan(replace(variant, settings=s), backend) for s in earlier), self]
+        self.stages = [Plan(replace(variant, settings=s), backend, linear_path) for s in earlier]
+        self.stages.append(self)
         with variant.placing_faults():
             settings = self.settings
             for section in ("data", "network", "method", "optimizer"):
@@ -91,9 +97,7 @@ class Plan:
             self.optimizer_spec = self.mixture.optimizer(settings["optimizer"])
             self.optimizer = optimizer_from(self.optimizer_spec)
             self._load_data(table(settings["data"], "data"))
-            self.net, self.ports = parts.network_from(
-                settings["network"], self.facts, self.table and self.table.layout
-            )
+            self._build_network(settings["network"], linear_path)
             self.graph = graph_of(self.net)
             self.heads = {head: self.ports[head] for head in self.graph.supervised}
             self.loss = {head: port.loss for head, port in self.heads.items()}
@@ -107,6 +111,19 @@ class Plan:
             self._check_together()
             with at("training.start_from"):
                 self.start_model = self._model_in(self.training.start_from)
+
+    def _build_network(self, written: Json, path: Layer | None) -> None:
+        self.net, self.ports = parts.network_from(
+            written, self.facts, self.table and self.table.layout
+        )
+        self.written_net, key = self.net, f"network.{parts.LINEAR_PATH}"
+        self.has_linear_path = validated(written.get(parts.LINEAR_PATH, False), bool, key)
+        if self.has_linear_path and self.training.start_from:
+            with at("training.start_from"):
+                path = layer_in(self.training.start_from, parts.LINEAR_PATH)
+        if self.has_linear_path:
+            with at(key):
+                self.net = parts.with_linear_path(self.net, self.ports, path)
 
     def _model_in(self, path: str | None) -> Model | None:
         if path is None:
@@ -279,9 +296,10 @@ class Plan:
             | {"split": self.parts.name if self.parts.name != "in time" else Usual("in time")}
             | {"warmup_of": "each sequence" if self.split.warmup else Usual(None)}
             | self._digests,
-            "network": description_of(self.net)
+            "network": description_of(self.written_net)
             | {"written": written["connections"]}
-            | {key: written.get(key) or Usual({}) for key in ("columns", "losses")},
+            | {key: written.get(key) or Usual({}) for key in ("columns", "losses")}
+            | {parts.LINEAR_PATH: self.has_linear_path or Usual(False)},
             "method": as_settings(self.method),
             "optimizer": self.settings["optimizer"],
             "mixture": as_settings(self.mixture) if self.mixture != Mixture() else Usual(None),
