@@ -43,6 +43,6 @@ def in_c(function, arguments, folder, for_speed):
 
     for slot, value in zip(program.inputs, jax.tree.leaves(arguments), strict=True):
         at(slot, memory)[...] = value
-    flags = ("-fopenmp-simd", "-w") if for_speed else STRICT
-    memory = run_c(folder, ["main.c"], [*SANITIZERS, *flags], memory.tobytes())
+    flags = ("-fopenmp-simd", "-Wno-psabi") if for_speed else STRICT
+    memory = run_c(folder, ["main.c"], [*SANITIZERS, "-Werror=shadow", *flags], memory.tobytes())
     return [at(slot, memory) for slot in program.outputs]

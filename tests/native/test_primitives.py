@@ -285,6 +285,16 @@ def test_our_exp_and_tanh_are_right_over_the_whole_range(tmp_path):
         np.testing.assert_allclose(got, exact(x.astype(float)), rtol=4e-7)
 
 
+def test_products_by_blocks_can_read_and_write_the_functions_own_small_arrays(tmp_path):
+    def products(x, w):
+        first, second, third = (w @ (x + i) for i in range(3))
+        return (first * second + third) * first.sum()
+
+    random = np.random.default_rng(0)
+    given = [random.normal(size=shape).astype("float32") for shape in (16, (5, 16))]
+    np.testing.assert_allclose(in_c(products, given, tmp_path, True)[0], products(*given), 1e-4)
+
+
 def test_a_result_that_is_never_used_needs_no_rule(tmp_path):
     (got,) = in_c(lambda x: [jnp.fft.fft(x), x + 1][1], [np.ones(3)], tmp_path, False)
     assert got.tolist() == [2, 2, 2]

@@ -49,9 +49,9 @@ class Printer:
         if buffer.data is not None:
             if not terms:
                 return literal(buffer.data[offset])
-            array = self._constants.setdefault(buffer, f"c{len(self._constants)}")
+            array = self._constants.setdefault(buffer, f"table{len(self._constants)}")
         elif (home := self._memory.homes[buffer]).offset is None:
-            array = self._variables.setdefault(home, f"v{len(self._variables)}")
+            array = self._variables.setdefault(home, f"local{len(self._variables)}")
             if home.size == 1:
                 return array
         else:

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PyTree
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from rtlr._util.trees import Shape
 from rtlr.network.layers.base import Layer, Now
@@ -13,30 +13,33 @@ from rtlr.network.layers.base import Layer, Now
 
 @dataclass(frozen=True, eq=False)
 class Autoregression(Layer):
-    """A linear function of the past of its net value. The runner fits it, and nothing trains it.
+    """A blend of two linear filters of its net value. The runner fits it, and nothing trains it.
 
     It remembers each earlier value less the newest one, and takes a sequence to have stood still
-    before its start. So it needs no time to settle at a new level. Its numbers are constants and
+    before its start. So it needs no time to settle at a new level. The filters are constants and
     no parameters, so all learners share one copy and no optimizer keeps a state for them.
 
     Args:
-        intercept: (outputs,).
-        level: (columns, outputs), the weights of the newest values.
-        past: (lags + spans, columns, outputs), those of each lag from 0, and then of each average.
+        intercept: (outputs,), of the first filter, which reads all columns.
+        past: (lags + spans, columns, outputs), its weights by lag from 0, and then by average.
         spans: the time constants of the exponential averages.
-        seasonal: (lags, horizons), a long filter that all of the `own` columns share.
+        own: the columns that are forecast, which the second filter reads one by one.
+        seasonal: (lags, horizons), the second filter. In the place of lag 0 it has its intercept.
         gains: (own columns, horizons), which scale its results to the outputs.
         limits: (columns,). A larger change is remembered as only this large.
+        share: that of the first filter in the blend. It is the layer's one parameter.
+        adds_newest: whether the filters give only the change of the `own` columns.
     """
 
     intercept: Any
-    level: Any
     past: Any
     spans: tuple[int, ...]
     own: tuple[int, ...]
     seasonal: Any
     gains: Any
     limits: Any
+    share: float
+    adds_newest: bool
 
     def __post_init__(self) -> None:
         for name in (each.name for each in fields(self) if each.type is Any):
@@ -48,6 +51,9 @@ class Autoregression(Layer):
 
     def shapes(self, sources: object) -> tuple[Shape, Shape]:
         return self.limits.shape, self.intercept.shape
+
+    def init_params(self, key: PRNGKeyArray) -> dict[str, Array]:
+        return {"share": jnp.array([self.share])}
 
     def init_memory(self) -> PyTree:
         return {
@@ -69,13 +75,16 @@ class Autoregression(Layer):
         if self.spans:
             # An average is of the values so far, as in Adam's correction of its moments.
             rates = 1 / np.array(self.spans)[:, None]
-            share = fixed(rates) / (1 - jnp.exp(age * fixed(np.log1p(-rates))))
-            past = jnp.concatenate([past, (1 - share) * (old["past"][lags:] - change[None])])
-        y = fixed(self.intercept) + x @ fixed(self.level)
+            rate = fixed(rates) / (1 - jnp.exp(age * fixed(np.log1p(-rates))))
+            past = jnp.concatenate([past, (1 - rate) * (old["past"][lags:] - change[None])])
+        y = fixed(self.intercept) + x @ fixed(self.past.sum(axis=0))
         y, own = y + past.ravel() @ fixed(self.past.reshape(-1, self.size)), None
         if self.own:
-            own = _older(old["own"], change[np.array(self.own)])
-            y += (fixed(self.gains) * (own.T @ fixed(self.seasonal))).ravel()
+            columns, seasonal = np.array(self.own), fixed(self.seasonal)
+            own, share = _older(old["own"], change[columns]), now.params["share"]
+            second = fixed(self.gains) * (seasonal[:1] + own.T @ seasonal)
+            y = share * y + (1 - share) * second.ravel()
+            y += jnp.repeat(x[columns], seasonal.shape[1]) if self.adds_newest else 0
         return y, {"age": age, "last": x, "past": past, "own": own}
 
 

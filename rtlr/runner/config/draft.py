@@ -47,7 +47,8 @@ clip = 1.0
 
 # A learner for each rate. The forecast follows those whose recent errors are smallest.
 [mixture]
-learning_rate = [0, 0.0001, 0.0003, 0.001, 0.003, 0.01]
+learning_rate = [0, 0.00003, 0.0001, 0.0003, 0.001, 0.003]
+memory = 5000  # In outcomes. With fewer, a learner takes over after a mere run of luck.
 
 [training]
 epochs = {epochs}  # Passes over the training part.

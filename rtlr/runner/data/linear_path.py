@@ -32,20 +32,13 @@ def plan_of(variant: Variant, backend: Backend = "xla") -> Plan:
 
 def _layer(models: Models, own: np.ndarray, units: np.ndarray, is_change: bool) -> Autoregression:
     """`units` turns each output from the units of the scores into those of the head."""
-    lags, share = models.lags, _share_of_first(models.held_errors)
-    intercept, past = np.split(share * models.fits[0].weights, [1])
+    lags, (intercept, past) = models.lags, np.split(models.fits[0].weights * units, [1])
     past = past.reshape(-1, len(lags.limits), len(units))
-    level, seasonal, gains = past.sum(axis=0), np.zeros(0), np.zeros(0)
-    if own.size and not is_change:
-        level[own[:, None], np.arange(len(units)).reshape(len(own), -1)] += 1
-    if share < 1:
-        seasonal, gains = (1 - share) * models.fits[1].weights, units.reshape(len(own), -1)
-        intercept += np.tile(seasonal[0], len(own))
     return Autoregression(
-        *(intercept[0] * units, level * units, past * units),
-        tuple(lags.spans[: max(len(past) - lags.lags, 0)]),
-        tuple(own.tolist()) * (share < 1),
-        *(seasonal, gains, lags.limits),
+        *(intercept[0], past, tuple(lags.spans[: max(len(past) - lags.lags, 0)])),
+        tuple(own.tolist()),
+        *((models.fits[1].weights, units.reshape(len(own), -1)) if own.size else ((), ())),
+        *(lags.limits, _share_of_first(models.held_errors), not is_change),
         bias=False,
         frozen=True,
     )

@@ -24,6 +24,7 @@ from rtlr.learning.offline.gradients import Objective
 from rtlr.network.params import Params
 from rtlr.optimizers.base import as_optimizer
 from rtlr.runner.config.optimizer import optimizer_from, rates_of
+from rtlr.runner.config.parts import LINEAR_PATH
 from rtlr.runner.plan.plan import Plan
 from rtlr.runner.scoring.metrics import GRADIENT_ERROR
 from rtlr.sensitivity.sharding import mesh_in
@@ -143,6 +144,11 @@ class Programs:
         """Takes a key for each learner, and each one's weights, with NaN for those to draw."""
         plan, learners = self._plan, self._learners
         params = jax.vmap(self._first_weights)(keys)
+        if plan.net is not plan.written_net and plan.mixture.learning_rate:
+            # A learner that never moves is the linear baseline, which takes the better filter.
+            path = params.layers[LINEAR_PATH]
+            is_still = np.tile(plan.mixture.learning_rate, plan.mixture.seeds)[:, None] == 0
+            path["share"] = jnp.where(is_still, path["share"].round(), path["share"])
         if start is not None:
             params = jax.tree.map(lambda w, drawn: jnp.where(jnp.isnan(w), drawn, w), start, params)
         if self._sequences is None:
