@@ -133,7 +133,11 @@ def with_linear_path(net: Network, ports: dict[str, Port], path: Layer | None) -
         raise ValueError("expected no layer of the same name")
     if path is None:
         return net
-    through = [Connection(*pair, kind="identity") for pair in ((x, LINEAR_PATH), (LINEAR_PATH, y))]
+    # The head learns a gain for each output, which starts at 1.
+    through = [
+        Connection(x, LINEAR_PATH, kind="identity"),
+        Connection(LINEAR_PATH, y, kind="elementwise"),
+    ]
     layers = {x: net.layers[x], LINEAR_PATH: path, **net.layers}
     return Network(layers, [*net.connections, *through], net.outputs)
 
