@@ -6,10 +6,14 @@ The public names are those in `__all__`. The paths of submodules may change in a
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from rtlr.agents.agent import ActorCritic
+from rtlr.agents.actor_critic import ActorCritic
+from rtlr.agents.agent import Agent
 from rtlr.agents.environments import Environment
+from rtlr.agents.from_gymnax import Gymnax
 from rtlr.agents.live import LiveAgent
+from rtlr.agents.q_lambda import QLambda
 from rtlr.agents.state import AgentState, Experience
+from rtlr.agents.tasks import CartPole, MemoryChain, RepeatFirst
 from rtlr.analysis.alignment import Alignment, compare_gradients
 from rtlr.analysis.costs import Cost, Costs, costs
 from rtlr.analysis.credit import credit_by_lag
@@ -43,7 +47,7 @@ from rtlr.methods.synthetic_gradients import SyntheticGradients
 from rtlr.methods.uoro import UORO
 from rtlr.methods.wrapper import Wrapper
 from rtlr.network.building.stack import Stack
-from rtlr.network.connection import Connection, Dropout
+from rtlr.network.connection import Connection, Dropout, sparse_init
 from rtlr.network.layers.activations import ClippedLinear, Elliott
 from rtlr.network.layers.base import Layer, Now
 from rtlr.network.layers.convolution import Conv2D
@@ -122,11 +126,13 @@ __all__ = [
     "AThenBTask",
     "ActorCritic",
     "AddTask",
+    "Agent",
     "AgentState",
     "Alignment",
     "AnBnTask",
     "BatchNorm",
     "BitCopyTask",
+    "CartPole",
     "Cell",
     "CfC",
     "ClippedLinear",
@@ -148,6 +154,7 @@ __all__ = [
     "FitResult",
     "Forecaster",
     "GatedLinearAttention",
+    "Gymnax",
     "Input",
     "KalmanFilter",
     "KeRNL",
@@ -163,6 +170,7 @@ __all__ = [
     "LiveLearner",
     "LowRankRTRL",
     "MackeyGlassTask",
+    "MemoryChain",
     "Method",
     "MimicTask",
     "MinGRU",
@@ -175,7 +183,9 @@ __all__ = [
     "Online",
     "Output",
     "Params",
+    "QLambda",
     "RatePenalty",
+    "RepeatFirst",
     "Results",
     "Route",
     "Scaling",
@@ -215,6 +225,7 @@ __all__ = [
     "run_stream",
     "save_state",
     "score",
+    "sparse_init",
     "value_and_grad",
 ]
 

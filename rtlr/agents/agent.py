@@ -1,6 +1,6 @@
 """An agent that learns from one stream, as it acts."""
 
-from typing import TYPE_CHECKING, SupportsFloat
+from typing import TYPE_CHECKING, SupportsFloat, TypedDict
 
 import jax
 import numpy as np
@@ -12,10 +12,11 @@ from rtlr._util.memory import KEEP_LESS, jit_if_it_fits, made_if_it_fits
 from rtlr._util.static import Static
 from rtlr._util.trees import Numbers, is_traced
 from rtlr.agents import checks
-from rtlr.agents.algorithm import Algorithm
+from rtlr.agents.algorithm import Algorithm, Rule
 from rtlr.agents.environments import Environment
 from rtlr.agents.gym import Gymnasium
 from rtlr.agents.live import LiveAgent
+from rtlr.agents.preprocessing import Preprocessing
 from rtlr.agents.runs import run_compiled, run_step_by_step
 from rtlr.agents.state import AgentState, Experience
 from rtlr.methods.base import Method
@@ -30,76 +31,67 @@ from rtlr.optimizers.obgd import ObGD
 if TYPE_CHECKING:
     import gymnasium
 
-_OBGD = ObGD()
+OBGD = ObGD()
 
 
-class ActorCritic(Static):
-    """An actor-critic with eligibility traces. It learns at each step, with no replay or batch.
+class Options(TypedDict, total=False):
+    """The keywords of `Agent`."""
 
-    After action a has earned a reward, with a trace z for each head:
+    discount: float
+    trace_decay: float
+    normalise_observations: bool
+    normalise_rewards: bool
+    previous_action: str | None
+    previous_reward: str | None
+    backend: Backend
 
-        delta = reward + discount * v(next observation) - v          the next v is 0 if terminated
-        z_policy = discount * trace_decay * z_policy + grad(log pi(a) + entropy * sign(delta) * H)
-        z_value = discount * trace_decay * z_value + grad(v)
-        weights += step size * delta * z
 
-    H is the policy's entropy. The traces carry a reward back to earlier actions. The `method`
-    gives each gradient, and so carries an action back to the observations that it rested on.
+class Agent(Static):
+    """What `ActorCritic` and `QLambda` share. Each learns at every step, with no replay or batch.
+
+    Its eligibility traces carry a reward back to earlier actions. The `method` gives each gradient,
+    and so carries an action back to the observations that it rested on.
 
     Args:
-        net: it has the two heads among its `outputs`. They may share any layers, or none.
         method: any that gives a gradient at every step, such as `RTRL()` or `BPTT(8, stride=1)`.
-        optimizer: `ObGD`, or an optax optimizer, whose gradient is -delta (z_policy + z_value).
-        policy: the head that has a logit for each action.
-        value: the head of one number, v.
-        continuous: actions are vectors from a Gaussian. The first half of the policy head is then
-            the means, and the softplus of its second half is the deviations.
+        optimizer: `ObGD`, or an optax optimizer, whose gradient is -delta times the traces.
         discount, trace_decay: gamma and lambda.
-        entropy: the weight of the bonus that keeps it exploring.
+        normalise_observations: standardise each number by its mean and deviation so far.
+        normalise_rewards: divide them by the root mean square of their discounted sums so far.
+        previous_action: an `Input` that gets the last action, one-hot or as it was drawn.
+        previous_reward: an `Input(1)` that gets the last reward, after any normalisation. Both are
+            0 at an episode's start, and are no part of an observation.
         backend: as for a `Learner`. It holds for `live` and `run`.
-
-    Example:
-        >>> layers = {"x": rtlr.Input(2), "h": rtlr.RTU(8), "pi": rtlr.Dense(3), "v": rtlr.Dense(1)}
-        >>> net = rtlr.Network(layers, [("x", "h"), ("h", "pi"), ("h", "v")], outputs=("pi", "v"))
-        >>> agent = rtlr.ActorCritic(net, rtlr.RTRL())
-        >>> state = agent.init(net.init(jax.random.key(0)))
-        >>> state, action = agent.act(state, [0.0, 1.0])
-        >>> state, td_error = agent.learn(state, [0.1, 0.9], reward=1.0)
-
-    References:
-        Stream AC(lambda) of Elsayed, Vasan and Mahmood (2024), Streaming deep reinforcement
-        learning finally works. This is its learning rule alone. Their agent also normalises
-        observations and rewards, and has two separate networks, with layer normalisation and
-        sparse first weights. Farr, Reddi, D'Eramo and Peters (2026), Streaming reinforcement
-        learning under partial observability with real-time recurrent learning, join it to RTRL.
     """
 
     def __init__(
         self,
         net: Network,
         method: Method,
-        optimizer: ObGD | optax.GradientTransformation = _OBGD,
+        optimizer: ObGD | optax.GradientTransformation,
+        rule: Rule,
         *,
-        policy: str = "pi",
-        value: str = "v",
-        continuous: bool = False,
         discount: float = 0.99,
         trace_decay: float = 0.8,
-        entropy: float = 0.01,
+        normalise_observations: bool = False,
+        normalise_rewards: bool = False,
+        previous_action: str | None = None,
+        previous_reward: str | None = None,
         backend: Backend = "auto",
     ) -> None:
         check_backend(backend)
         check_between("discount", discount, 0, 1)
         check_between("trace_decay", trace_decay, 0, 1)
-        check_between("entropy", entropy, 0, float("inf"), "[)")
-        checks.check_heads(net, policy, value, continuous)
-        method = checks.online(method, net, value)
+        method = checks.online(method, net, rule.head)
         checks.check_optimizer(net, optimizer)
-        heads = policy, value, bool(continuous)
-        numbers = float(discount), float(trace_decay), float(entropy)
-        self._algorithm = Algorithm(net, method, optimizer, *heads, *numbers)
+        preprocessing = Preprocessing(
+            bool(normalise_observations), bool(normalise_rewards), previous_action, previous_reward
+        )
+        numbers = float(discount), float(trace_decay)
+        self._algorithm = Algorithm(net, method, optimizer, rule, preprocessing, *numbers)
+        checks.check_previous(self._algorithm)
         self._backend = backend
-        super().__init__(net, method, optimizer, heads, numbers, backend)
+        super().__init__(net, method, optimizer, rule, preprocessing, numbers, backend)
 
     @property
     def net(self) -> Network:
@@ -122,10 +114,13 @@ class ActorCritic(Static):
         """Draws an action, as a NumPy value that an environment can take.
 
         The network starts from rest if `learn` was told that the episode ended, or if `reset` is
-        true. To watch an agent without changing it, call only this.
+        true. To watch an agent without changing it, call only this. It then
+        keeps its statistics, and its `previous_reward`, as they are.
         """
         state = checks.checked_state(state)
-        observation = checks.as_observation(self.net, observation, state.params.dtype)
+        observation = checks.as_observation(
+            self._algorithm.observer, observation, state.params.dtype
+        )
         state = _act(self._algorithm, state, observation, checks.as_flag("reset", reset))
         action = state.choice.action
         return state, action if is_traced(action) else np.array(action)[()]
@@ -147,7 +142,7 @@ class ActorCritic(Static):
         if not is_traced(state.choice.is_open) and not state.choice.is_open:
             raise ValueError("state: expected one from agent.act, whose action has an outcome")
         given = observation, reward, terminated, truncated
-        outcome = checks.as_outcome(self.net, state.params.dtype, *given)
+        outcome = checks.as_outcome(self._algorithm.observer, state.params.dtype, *given)
         return _learn(self._algorithm, state, outcome)
 
     def live(self, state: AgentState) -> LiveAgent:
@@ -173,15 +168,15 @@ class ActorCritic(Static):
                 "environment: expected an rtlr.Environment, or one from gymnasium.make, "
                 f"got {environment!r}"
             )
-        adapted = Gymnasium(environment, graph_of(self.net))
+        adapted = Gymnasium(environment, graph_of(self._algorithm.observer))
         with adapted.counting_rewards():
             return run_step_by_step(self._algorithm, self._backend, state, adapted, int(steps))
 
     def __repr__(self) -> str:
         settings = self._algorithm
         return (
-            f"ActorCritic({settings.method!r}, discount={settings.discount}, "
-            f"trace_decay={settings.trace_decay}, entropy={settings.entropy})"
+            f"{type(self).__name__}({settings.method!r}, discount={settings.discount}, "
+            f"trace_decay={settings.trace_decay})"
         )
 
 

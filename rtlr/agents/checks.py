@@ -15,7 +15,7 @@ from rtlr.methods.wrapper import as_method
 from rtlr.network import arguments
 from rtlr.network.arguments import Data
 from rtlr.network.arrays import as_array, as_floats, refuse
-from rtlr.network.graph import graph_of
+from rtlr.network.graph import Graph, graph_of
 from rtlr.network.layers.activations import is_softmax
 from rtlr.network.network import Network
 from rtlr.network.params import Params
@@ -25,10 +25,40 @@ from rtlr.optimizers.obgd import ObGD
 _EVERY_STEP = "Use RTRL(), or a sliding window such as BPTT(8, stride=1)."
 
 
-def check_heads(net: object, policy: str, value: str, continuous: bool) -> None:
+def _graph(net: object) -> Graph:
     if not isinstance(net, Network):
         raise ValueError(f"net: expected an rtlr.Network, got {type(net).__name__}")
-    graph = graph_of(net)
+    return graph_of(net)
+
+
+def head_of_values(net: Network, head: str | None) -> str:
+    graph = _graph(net)
+    head = graph.heads[0] if head is None and len(graph.heads) == 1 else head
+    if head is None or head not in graph.heads:
+        raise ValueError(f"value: {unknown('head', head, graph.heads)} Name it as value=.")
+    if len(graph.shapes[head]) > 1 or graph.size(head) < 2:
+        raise ValueError(
+            f"value: expected head {head!r} to have a number for each of two or more actions, "
+            f"got shape {graph.shapes[head]}"
+        )
+    return head
+
+
+def check_previous(algorithm: Algorithm) -> None:
+    graph, named = graph_of(algorithm.net), algorithm.preprocessing
+    for role, size in (("previous_action", algorithm.actions), ("previous_reward", 1)):
+        if (name := getattr(named, role)) is None:
+            continue
+        if name not in graph.inputs:
+            raise ValueError(f"{role}: {unknown('input', name, graph.inputs)}")
+        if graph.shapes[name] != (size,) or graph.inputs[name].class_ids:
+            raise ValueError(f"{role}: expected Input({size}), got {graph.inputs[name]}")
+    if not named.observed(graph):
+        raise ValueError("net: expected an Input for the observation too")
+
+
+def check_actor_and_critic(net: Network, policy: str, value: str, continuous: bool) -> None:
+    graph = _graph(net)
     if len(graph.heads) < 2:
         raise ValueError(
             f"net: expected two heads, a policy and a value, got only {graph.heads[0]!r}. Name "
@@ -89,18 +119,19 @@ def check_optimizer(net: Network, optimizer: object) -> None:
 def check_actions(algorithm: Algorithm, actions: int, are_continuous: bool | None = None) -> None:
     """Refuses a policy head that does not suit the environment's actions."""
     check_count("the environment's actions", actions)
-    continuous, size = algorithm.continuous, graph_of(algorithm.net).size
-    if are_continuous not in (None, continuous):
+    rule, size = algorithm.rule, graph_of(algorithm.net).size
+    if are_continuous not in (None, rule.continuous):
         kind = "continuous" if are_continuous else "discrete"
         raise ValueError(
-            f"environment: its actions are {kind}, so expected an agent with "
+            f"environment: its actions are {kind}, so expected an ActorCritic with "
             f"continuous={are_continuous}"
         )
-    if size(algorithm.policy) != (expected := (1 + continuous) * actions):
-        each = "a mean and a deviation" if continuous else "a logit"
+    if size(rule.head) != (expected := (1 + rule.continuous) * actions):
+        role, each = ("policy", "a logit") if rule.has_actor else ("value", "one")
+        each = "a mean and a deviation" if rule.continuous else each
         raise ValueError(
-            f"policy: expected head {algorithm.policy!r} to have {expected} numbers, {each} for "
-            f"each of the environment's {actions} actions, got {size(algorithm.policy)}"
+            f"{role}: expected head {rule.head!r} to have {expected} numbers, {each} for "
+            f"each of the environment's {actions} actions, got {size(rule.head)}"
         )
 
 

@@ -15,9 +15,11 @@ class Environment(ABC):
     Attributes:
         actions: how many there are to choose from or, if they are continuous, how many numbers
             make one.
+        is_continuous: whether they are, if the environment says so.
     """
 
     actions: int
+    is_continuous: bool | None = None
 
     @abstractmethod
     def reset(self, key: PRNGKeyArray) -> tuple[PyTree, Data]:

@@ -20,26 +20,26 @@ _FLAGS = bool, np.bool_
 
 
 def blank_outcome(algorithm: Algorithm, dtype: np.dtype) -> Outcome:
-    observation = blank_inputs(graph_of(algorithm.net), (), dtype)
+    observation = blank_inputs(graph_of(algorithm.observer), (), dtype)
     return Outcome(observation, np.zeros((), dtype), np.zeros((), bool), np.zeros((), bool))
 
 
 def act(algorithm: Algorithm, state: AgentState, given: Outcome) -> tuple[AgentState, PyTree]:
     """`terminated` stands for a reset. Gives the action and the observation's value."""
-    observation = checks.as_observation(algorithm.net, given.observation, state.params.dtype)
+    observation = checks.as_observation(algorithm.observer, given.observation, state.params.dtype)
     state = algorithm.act(state, observation, given.terminated)
     return state, (state.choice.action, state.choice.value)
 
 
 def learn(algorithm: Algorithm, state: AgentState, given: Outcome) -> tuple[AgentState, PyTree]:
     """Gives the last action and the TD error."""
-    observation = checks.as_observation(algorithm.net, given.observation, state.params.dtype)
+    observation = checks.as_observation(algorithm.observer, given.observation, state.params.dtype)
     state, td_error = algorithm.learn(state, given._replace(observation=observation))
     return state, (state.choice.action, jnp.asarray(td_error, state.params.dtype))
 
 
 class LiveAgent:
-    """What `ActorCritic.live` gives. It holds its own copy of the state, and changes it in place.
+    """What `Agent.live` gives. It holds its own copy of the state, and changes it in place.
 
     Attributes:
         value: the estimated return from the observation of the last action.
@@ -47,7 +47,7 @@ class LiveAgent:
 
     def __init__(self, algorithm: Algorithm, backend: Backend, state: AgentState) -> None:
         self._net, self._dtype, self._is_open = (
-            algorithm.net,
+            algorithm.observer,
             state.params.dtype,
             bool(state.choice.is_open),
         )
@@ -66,7 +66,7 @@ class LiveAgent:
         return self._machine.state
 
     def act(self, observation: Data, reset: ArrayLike = False) -> np.ndarray | np.integer:
-        """Draws an action, as `ActorCritic.act` does."""
+        """Draws an action, as `Agent.act` does."""
         self._take(observation)
         self._given.terminated[()] = (
             reset if type(reset) in _FLAGS else checks.as_flag("reset", reset)

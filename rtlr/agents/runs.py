@@ -1,5 +1,7 @@
 """The loop of acting and learning: all compiled, or a step at a time beside Gymnasium."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,11 +21,19 @@ from rtlr.native.scan import scan_between
 from rtlr.network.arguments import Data
 
 
+class Episode(NamedTuple):
+    """Where a compiled run is, beside the agent's state. `key` and the step seed the world."""
+
+    world: PyTree
+    observation: Data
+    key: Array
+
+
 def run_compiled(
     algorithm: Algorithm, backend: Backend, state: AgentState, environment: Environment, steps: int
 ) -> tuple[AgentState, Experience]:
-    checks.check_actions(algorithm, getattr(environment, "actions", 0))
-    return _scanned(algorithm, _Functions(environment), state, steps=steps, backend=backend)
+    checks.check_actions(algorithm, getattr(environment, "actions", 0), environment.is_continuous)
+    return _from_the_start(algorithm, _Functions(environment), state, steps=steps, backend=backend)
 
 
 class _Functions(Static):
@@ -36,37 +46,56 @@ class _Functions(Static):
 
 
 @jit_if_it_fits("agent.run", "Take fewer steps at a time.", ("steps", "backend"))
-def _scanned(
-    algorithm: Algorithm, environment: _Functions, state: AgentState, steps: int, backend: Backend
+def _from_the_start(
+    algorithm: Algorithm, environment: Environment, state: AgentState, steps: int, backend: Backend
 ) -> tuple[AgentState, Experience]:
-    net, dtype = algorithm.net, state.params.dtype
+    first = begun(algorithm, environment, state)
+    (state, _), experience = go_on(algorithm, environment, backend, first, jnp.arange(steps), steps)
+    return state, experience
 
-    def start(key: PRNGKeyArray) -> tuple[PyTree, Data]:
-        world, observation = checks.results(environment.reset(key), "reset", "world", "observation")
-        return world, checks.as_observation(net, observation, dtype)
+
+def begun(
+    algorithm: Algorithm, environment: Environment, state: AgentState
+) -> tuple[AgentState, Episode]:
+    key, first_key, worlds_key = jax.random.split(jax.random.wrap_key_data(state.key), 3)
+    state = state.replace(key=jax.random.key_data(key), has_ended=jnp.array(True))
+    start = _start(algorithm, environment, state, first_key)
+    return state, Episode(*start, jax.random.key_data(worlds_key))
+
+
+def _start(
+    algorithm: Algorithm, environment: Environment, state: AgentState, key: PRNGKeyArray
+) -> tuple[PyTree, Data]:
+    world, observation = checks.results(environment.reset(key), "reset", "world", "observation")
+    return world, checks.as_observation(algorithm.observer, observation, state.params.dtype)
+
+
+def go_on(
+    algorithm: Algorithm,
+    environment: Environment,
+    backend: Backend,
+    first: tuple[AgentState, Episode],
+    times: Array,
+    count: int | Array,
+) -> tuple[tuple[AgentState, Episode], Experience]:
+    """Takes the first `count` of these steps."""
 
     def step(carry: PyTree, t: Array) -> tuple[PyTree, Experience]:
-        state, (world, observation) = carry
-        step_key, reset_key = jax.random.split(
-            jax.random.fold_in(jax.random.wrap_key_data(worlds), t)
-        )
+        state, (world, observation, key) = carry
+        step_key, reset_key = jax.random.split(jax.random.fold_in(jax.random.wrap_key_data(key), t))
         state = algorithm.act(state, observation, False)
         choice = state.choice
         results = environment.step(world, choice.action, step_key)
         new_world, *given = checks.results(results, "step", "world", *Outcome._fields)
         checks.check_same_form(world, new_world)
-        outcome = checks.as_outcome(net, dtype, *given)
+        outcome = checks.as_outcome(algorithm.observer, state.params.dtype, *given)
         state, td_error = algorithm.learn(state, outcome)
-        going_on = select(state.has_ended, start(reset_key), (new_world, outcome.observation))
+        start = _start(algorithm, environment, state, reset_key)
+        going_on = select(state.has_ended, start, (new_world, outcome.observation))
         shown = Experience(choice.action, outcome.reward, state.has_ended, choice.value, td_error)
-        return (state, going_on), shown
+        return (state, Episode(*going_on, key)), shown
 
-    key, first_key, worlds_key = jax.random.split(jax.random.wrap_key_data(state.key), 3)
-    worlds = jax.random.key_data(worlds_key)
-    state = state.replace(key=jax.random.key_data(key), has_ended=jnp.array(True))
-    first = state, start(first_key)
-    (state, _), experience = scan_between(backend, step, first, jnp.arange(steps), 0, steps)
-    return state, experience
+    return scan_between(backend, step, first, times, 0, count)
 
 
 def run_step_by_step(

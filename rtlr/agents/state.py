@@ -4,6 +4,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from rtlr._util.trees import Numbers, Struct
+from rtlr.agents.preprocessing import Statistics
 from rtlr.learning.online import clock
 from rtlr.network.params import Params
 
@@ -11,7 +12,7 @@ from rtlr.network.params import Params
 class Eligibility(Struct):
     """The eligibility traces: fading sums of the gradients of the log policy and of the value."""
 
-    policy: Params
+    policy: Params | None
     value: Params
 
 
@@ -31,6 +32,7 @@ class AgentState(Struct):
         params: the weights.
         opt_state: the optimizer's state.
         trace: what the method keeps.
+        statistics: those of the observations and the rewards, if the agent normalises them.
 
     The other fields are the agent's own.
     """
@@ -44,6 +46,7 @@ class AgentState(Struct):
     key: Array
     clock: Array
     divergence: Array
+    statistics: Statistics
 
     @property
     def steps(self) -> Numbers:
@@ -61,9 +64,9 @@ class Experience(Struct):
 
     Attributes:
         action: the one that it drew.
-        reward: what that earned, as the agent learned from it.
+        reward: what that earned, as the agent was told it.
         ended: whether the episode then terminated or was truncated.
-        value: what the critic expected, before the action.
+        value: the return that it expected, in units of the normalised rewards if it has those.
         td_error: the reward plus the discounted next value, less that.
         raw_reward: in a Gymnasium environment, the reward before any wrapper changed it.
     """

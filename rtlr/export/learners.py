@@ -8,7 +8,7 @@ from jaxtyping import Array, PyTree
 
 from rtlr._util.trees import Packing
 from rtlr.agents import live
-from rtlr.agents.agent import ActorCritic
+from rtlr.agents.agent import Agent
 from rtlr.agents.algorithm import Outcome
 from rtlr.agents.checks import checked_state
 from rtlr.agents.state import AgentState
@@ -22,7 +22,7 @@ from rtlr.storage.archive import FilePath
 
 
 def export_c(
-    learner: Learner | ActorCritic,
+    learner: Learner | Agent,
     state: LearnerState | AgentState,
     folder: FilePath,
     name: str = "model",
@@ -32,11 +32,11 @@ def export_c(
     For a learner, a row holds the inputs and then the targets, and NaN is a missing target. An
     agent has the functions `NAME_act` and `NAME_learn`. The header says what each number is.
     """
-    if isinstance(learner, ActorCritic):
+    if isinstance(learner, Agent):
         return _of_an_agent(learner, checked_state(state), name).written(folder)
     if not isinstance(learner, Learner) or not isinstance(state, LearnerState):
         raise ValueError(
-            "expected a Learner or an ActorCritic, and its state. For a model, use export_model."
+            "expected a Learner or an agent, and its state. For a model, use export_model."
         )
     if state.network.batch_size is not None or state.clock.ndim != 1:
         raise ValueError("state: expected that of one stream, with no batch")
@@ -89,7 +89,7 @@ def _of_a_learner(learner: Learner, state: LearnerState, name: str) -> Library:
     return library
 
 
-def _of_an_agent(agent: ActorCritic, state: AgentState, name: str) -> Library:
+def _of_an_agent(agent: Agent, state: AgentState, name: str) -> Library:
     algorithm, blank = agent._algorithm, live.blank_outcome(agent._algorithm, state.params.dtype)
     like: PyTree = blank.observation
 
@@ -110,7 +110,7 @@ def _of_an_agent(agent: ActorCritic, state: AgentState, name: str) -> Library:
     library.macro(
         "OBSERVATIONS", len(names), comment("The numbers in an observation.") + listed(names)
     )
-    kind = "The numbers in an action." if algorithm.continuous else "An action is one index."
+    kind = "The numbers in an action." if algorithm.rule.continuous else "An action is one index."
     library.macro("ACTIONS", action.size, comment(kind))
     observed = copied_in(seen, "observation")
     library.function(

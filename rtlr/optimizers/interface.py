@@ -27,7 +27,7 @@ class TemporalDifference(NamedTuple):
     """An agent's TD error, and the eligibility trace of each of its heads."""
 
     error: Array
-    policy: Params
+    policy: Params | None
     value: Params
 
 

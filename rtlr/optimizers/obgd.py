@@ -17,7 +17,7 @@ from rtlr.optimizers.trainable import only_trainable
 
 @dataclass(frozen=True)
 class ObGD:
-    """Overshooting-bounded gradient descent, the optimizer of an `ActorCritic`.
+    """Overshooting-bounded gradient descent, the optimizer of an agent.
 
     For the TD error delta and each head's eligibility trace z, it shortens a step that could
     overshoot its target:
@@ -26,7 +26,7 @@ class ObGD:
 
     Args:
         rate: the largest step size. It is seldom reached, so tune the kappas.
-        policy_kappa, value_kappa: how cautious each head's steps are.
+        policy_kappa, value_kappa: how cautious each head's steps are. `QLambda` has only a value.
 
     References:
         Elsayed, Vasan and Mahmood (2024), Streaming deep reinforcement learning finally works.
@@ -67,5 +67,7 @@ class _Bounded(Optimizer):
             bound = float(kappa) * jnp.maximum(abs(delta), 1) * optax.tree.norm(z, ord=1)
             return optax.tree.scale(delta / jnp.maximum(1 / float(settings.rate), bound), z)
 
-        step = add(change(z_policy, settings.policy_kappa), change(z_value, settings.value_kappa))
+        step = change(z_value, settings.value_kappa)
+        if z_policy is not None:
+            step = add(change(z_policy, settings.policy_kappa), step)
         return only_trainable(graph, add(params, step), params), state

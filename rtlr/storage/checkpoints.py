@@ -9,7 +9,7 @@ from jaxtyping import PyTree
 
 from rtlr._util.settings import Json, Usual, as_settings
 from rtlr._util.trees import map_nodes, nodes_of
-from rtlr.agents.agent import ActorCritic
+from rtlr.agents.agent import Agent
 from rtlr.agents.checks import checked_state
 from rtlr.agents.state import AgentState
 from rtlr.learning.online.learner import Learner
@@ -27,15 +27,13 @@ from rtlr.storage.migrations import format_1, one_hot, own_matrices
 from rtlr.storage.names import Unread, joined
 
 
-def save_state(
-    path: FilePath, learner: Learner | ActorCritic, state: LearnerState | AgentState
-) -> None:
+def save_state(path: FilePath, learner: Learner | Agent, state: LearnerState | AgentState) -> None:
     """Writes the weights, the optimizer's state, the tape and the sensitivities, atomically.
 
     If a mesh spans several processes, all of them call this, and each writes the whole state.
     An agent is saved as a learner is, without its environment.
     """
-    if isinstance(learner, ActorCritic):
+    if isinstance(learner, Agent):
         return _save_agent(path, learner, state)
     if not isinstance(state, LearnerState):
         raise ValueError(f"state: expected one from learner.init, got {type(state).__name__}")
@@ -49,17 +47,17 @@ def save_state(
 @overload
 def load_state(path: FilePath, learner: Learner) -> LearnerState: ...
 @overload
-def load_state(path: FilePath, learner: ActorCritic) -> AgentState: ...
-def load_state(path: FilePath, learner: Learner | ActorCritic) -> LearnerState | AgentState:
+def load_state(path: FilePath, learner: Agent) -> AgentState: ...
+def load_state(path: FilePath, learner: Learner | Agent) -> LearnerState | AgentState:
     """Reads what `save_state` wrote. The stream goes on from it bit for bit.
 
     The learner is built in code, as it was for saving. Its network, method, loss, `class_weights`,
     `update_every` and `target_delay` are checked against the file; of its optimizer, only the
     state's shapes are. It may have another `fold_every`, mesh or `record`, which change only the
-    rounding, and another policy for `bad_steps`. Of an agent, the network, the method and the
-    meaning of the heads are checked.
+    rounding, and another policy for `bad_steps`. Of an agent, the network, the method, the
+    meaning of the heads and what it does to observations and rewards are checked.
     """
-    if isinstance(learner, ActorCritic):
+    if isinstance(learner, Agent):
         return _load_agent(path, learner)
     archive, loop = read_archive(path, "learner state"), learner._loop
     if archive.format == 1:
@@ -92,13 +90,13 @@ def _settings(loop: Loop) -> dict[str, Json]:
     }
 
 
-def _save_agent(path: FilePath, agent: ActorCritic, state: object) -> None:
+def _save_agent(path: FilePath, agent: Agent, state: object) -> None:
     checked = checked_state(state)
     about = _agent_settings(agent) | {"dtype": checked.params.dtype.name}
     write_archive(path, "agent state", about, arrays_of(agent.net, gathered(checked)))
 
 
-def _load_agent(path: FilePath, agent: ActorCritic) -> AgentState:
+def _load_agent(path: FilePath, agent: Agent) -> AgentState:
     archive, net = read_archive(path, "agent state"), agent.net
     archive.check_same(_agent_settings(agent))
     dtype, file = archive.check_dtype(), Unread(path, archive.arrays)
@@ -111,14 +109,13 @@ def _load_agent(path: FilePath, agent: ActorCritic) -> AgentState:
     return jax.tree.map(jnp.asarray, state.replace(trace=trace))
 
 
-def _agent_settings(agent: ActorCritic) -> dict[str, Json]:
+def _agent_settings(agent: Agent) -> dict[str, Json]:
     algorithm = agent._algorithm
     return {
         "network": description_of(algorithm.net),
         "method": as_settings(algorithm.method),
-        "policy": algorithm.policy,
-        "value": algorithm.value,
-        "continuous": algorithm.continuous,
+        **algorithm.rule.meaning(),
+        **{name: value or Usual(value) for name, value in vars(algorithm.preprocessing).items()},
     }
 
 

@@ -1,7 +1,9 @@
 """Checks a list of layers and connections, and works out every shape."""
 
 import math
+import zlib
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -138,7 +140,18 @@ def _link(
             )
     except ValueError as error:
         raise ValueError(f"connection {connection.pair}: {error}") from None
+    if connection.density is not None and weight_shape:
+        connection = replace(connection, mask=_drawn_mask(connection, weight_shape), density=None)
     return Link(connection, delays, backward, shapes[source], weight_shape)
+
+
+def _drawn_mask(connection: Connection, shape: Shape) -> np.ndarray:
+    # NumPy never changes the draws of a RandomState, so a stored state keeps its network.
+    random, size = (
+        np.random.RandomState(zlib.crc32(repr(connection.pair).encode())),
+        math.prod(shape),
+    )
+    return random.permutation(size).reshape(shape) < max(round((connection.density or 1) * size), 1)
 
 
 def _weight_shape(

@@ -13,7 +13,7 @@ from rtlr.forecast.spec import Port
 from rtlr.methods.base import Method
 from rtlr.methods.wrapper import as_method
 from rtlr.network.building.stack import Stack
-from rtlr.network.connection import Connection, Dropout, Initializer
+from rtlr.network.connection import Connection, Dropout, Initializer, sparse_init
 from rtlr.network.graph import graph_of
 from rtlr.network.layers.activations import ADJUSTABLE
 from rtlr.network.layers.base import Layer
@@ -183,6 +183,7 @@ _INITIALIZERS = {
     "normal": _normal,
     "uniform": _uniform,
     "orthogonal": _orthogonal,
+    "sparse": sparse_init,
     "he": jax.nn.initializers.he_normal,
     "glorot": jax.nn.initializers.glorot_uniform,
 }
