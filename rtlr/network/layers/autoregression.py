@@ -27,7 +27,8 @@ class Autoregression(Layer):
         seasonal: (lags, horizons), the second filter. In the place of lag 0 it has its intercept.
         gains: (own columns, horizons), which scale its results to the outputs.
         limits: (columns,). A larger change is remembered as only this large.
-        share: that of the first filter in the blend. It is the layer's one parameter.
+        share: that of the first filter in the blend. Both shares are frozen parameters, so that
+            they can differ among the learners of a mixture.
         adds_newest: whether the filters give only the change of the `own` columns.
     """
 
@@ -53,7 +54,7 @@ class Autoregression(Layer):
         return self.limits.shape, self.intercept.shape
 
     def init_params(self, key: PRNGKeyArray) -> dict[str, Array]:
-        return {"share": jnp.array([self.share])}
+        return {"shares": jnp.array([self.share, 1 - self.share])}
 
     def init_memory(self) -> PyTree:
         return {
@@ -78,12 +79,13 @@ class Autoregression(Layer):
             rate = fixed(rates) / (1 - jnp.exp(age * fixed(np.log1p(-rates))))
             past = jnp.concatenate([past, (1 - rate) * (old["past"][lags:] - change[None])])
         y = fixed(self.intercept) + x @ fixed(self.past.sum(axis=0))
-        y, own = y + past.ravel() @ fixed(self.past.reshape(-1, self.size)), None
+        y += past.ravel() @ fixed(self.past.reshape(-1, self.size))
+        y, own = now.params["shares"][0] * y, None
         if self.own:
             columns, seasonal = np.array(self.own), fixed(self.seasonal)
-            own, share = _older(old["own"], change[columns]), now.params["share"]
+            own = _older(old["own"], change[columns])
             second = fixed(self.gains) * (seasonal[:1] + own.T @ seasonal)
-            y = share * y + (1 - share) * second.ravel()
+            y += now.params["shares"][1] * second.ravel()
             y += jnp.repeat(x[columns], seasonal.shape[1]) if self.adds_newest else 0
         return y, {"age": age, "last": x, "past": past, "own": own}
 

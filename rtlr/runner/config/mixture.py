@@ -4,6 +4,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
 from rtlr._util.checks import check_between, check_count
 from rtlr._util.settings import Json
 from rtlr.runner.config.build import ConfigError, call, table
@@ -14,16 +18,18 @@ MOST_MEMBERS = 256
 
 @dataclass(frozen=True)
 class Mixture:
-    """The [mixture] table. There is a learner for each rate and each set of starting weights.
+    """The [mixture] table. There is a learner for each combination of the first three.
 
     Args:
         learning_rate: the rates, in the place of the optimizer's. At 0, a learner stays as it is.
         seeds: how many sets of starting weights.
+        linear_path: whether a learner uses the network's linear path, if that has one.
         memory: the number of outcomes over which a learner's errors fade.
     """
 
     learning_rate: Sequence[float] = ()
     seeds: int = 1
+    linear_path: Sequence[bool] = (True,)
     memory: int = 500
 
     def __post_init__(self) -> None:
@@ -31,6 +37,8 @@ class Mixture:
             check_between("learning_rate", rate, 0, math.inf, "[)")
         if self.learning_rate and not any(self.learning_rate):
             raise ValueError("learning_rate: expected one above 0")
+        if sorted(self.linear_path) not in ([True], [False, True]):
+            raise ValueError("linear_path: expected [true], or [true, false]")
         check_count("seeds", self.seeds)
         check_count("memory", self.memory)
         if self.size > MOST_MEMBERS:
@@ -43,7 +51,21 @@ class Mixture:
 
     @property
     def size(self) -> int:
-        return self.seeds * max(len(self.learning_rate), 1)
+        return self.seeds * len(self.linear_path) * max(len(self.learning_rate), 1)
+
+    @property
+    def learning_rates(self) -> tuple[float, ...]:
+        """Each learner's, or none."""
+        return tuple(map(float, self.learning_rate)) * self.seeds * len(self.linear_path)
+
+    def shares_in_path(self, fitted: Array) -> Array:
+        """For each learner. One that never moves takes the better filter, as the baseline does."""
+        is_still = np.array(self.learning_rates or [1])[:, None] == 0
+        is_used = np.repeat([*self.linear_path] * self.seeds, max(len(self.learning_rate), 1))
+        return (
+            jnp.where(is_still, jnp.eye(2)[fitted.argmax(axis=1)], fitted).astype(fitted.dtype)
+            * is_used[:, None]
+        )
 
     @property
     def starts(self) -> list[int]:
@@ -67,5 +89,5 @@ class Mixture:
     def rates(self, spec: Json) -> dict[str, list[float]]:
         """Each learner's traced settings."""
         rates = {name: [float(value)] * self.size for name, value in rates_of(spec).items()}
-        own = [float(rate) for rate in self.learning_rate] * self.seeds
+        own = list(self.learning_rates)
         return rates | ({"learning_rate": own} if own else {})

@@ -144,11 +144,9 @@ class Programs:
         """Takes a key for each learner, and each one's weights, with NaN for those to draw."""
         plan, learners = self._plan, self._learners
         params = jax.vmap(self._first_weights)(keys)
-        if plan.net is not plan.written_net and plan.mixture.learning_rate:
-            # A learner that never moves is the linear baseline, which takes the better filter.
+        if plan.net is not plan.written_net:
             path = params.layers[LINEAR_PATH]
-            is_still = np.tile(plan.mixture.learning_rate, plan.mixture.seeds)[:, None] == 0
-            path["share"] = jnp.where(is_still, path["share"].round(), path["share"])
+            path["shares"] = plan.mixture.shares_in_path(path["shares"])
         if start is not None:
             params = jax.tree.map(lambda w, drawn: jnp.where(jnp.isnan(w), drawn, w), start, params)
         if self._sequences is None:

@@ -257,7 +257,7 @@ class Plan:
             {head: each for head, each in self.losses.class_weights.items() if each},
             self.split.warmup,
             training.limit,
-            tuple(self.mixture.learning_rate) * self.mixture.seeds,
+            self.mixture.learning_rates,
             self.mixture.memory,
         )
         layout = self.table.layout if self.table else named
