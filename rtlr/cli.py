@@ -19,7 +19,7 @@ from rtlr.runner.config.settings import parse_override
 from rtlr.runner.experiment import run_experiment
 from rtlr.runner.jobs.cache import keep_compiled_code
 from rtlr.runner.plan.plan import importing_from
-from rtlr.runner.results.results import Results
+from rtlr.runner.results.results import FORMATS, Results
 from rtlr.stream.command import run_stream
 from rtlr.tables.spreadsheet import write_csv
 
@@ -42,7 +42,7 @@ def _compare(arguments: argparse.Namespace) -> None:
 
 def _plot(arguments: argparse.Namespace) -> None:
     results = Results.load(arguments.folder)
-    results.write()
+    results.write(arguments.format, arguments.width)
     print(f"{results}\nTables and plots are in {results.folder}")
 
 
@@ -169,6 +169,10 @@ def _parser() -> argparse.ArgumentParser:
 
     plot = commands.add_parser("plot", help="redraw a folder's tables and plots")
     plot.add_argument("folder", type=Path)
+    plot.add_argument("--format", choices=FORMATS, default="png", help="default: png")
+    plot.add_argument(
+        "--width", type=float, metavar="INCHES", help="default: a paper's column for pdf and svg"
+    )
     plot.set_defaults(command=_plot)
 
     predict = commands.add_parser("predict", parents=[model], help="apply a saved model to a file")

@@ -14,7 +14,6 @@ from rtlr._util.trees import Numbers, is_traced
 from rtlr.agents import checks
 from rtlr.agents.algorithm import Algorithm, Rule
 from rtlr.agents.environments import Environment
-from rtlr.agents.gym import Gymnasium
 from rtlr.agents.live import LiveAgent
 from rtlr.agents.preprocessing import Preprocessing
 from rtlr.agents.runs import run_compiled, run_step_by_step
@@ -168,9 +167,7 @@ class Agent(Static):
                 "environment: expected an rtlr.Environment, or one from gymnasium.make, "
                 f"got {environment!r}"
             )
-        adapted = Gymnasium(environment, graph_of(self._algorithm.observer))
-        with adapted.counting_rewards():
-            return run_step_by_step(self._algorithm, self._backend, state, adapted, int(steps))
+        return run_step_by_step(self._algorithm, self._backend, state, environment, int(steps))
 
     def __repr__(self) -> str:
         settings = self._algorithm

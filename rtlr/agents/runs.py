@@ -1,6 +1,6 @@
 """The loop of acting and learning: all compiled, or a step at a time beside Gymnasium."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,10 @@ from rtlr.agents.state import AgentState, Experience
 from rtlr.native.backend import Backend
 from rtlr.native.scan import scan_between
 from rtlr.network.arguments import Data
+from rtlr.network.graph import graph_of
+
+if TYPE_CHECKING:
+    import gymnasium
 
 
 class Episode(NamedTuple):
@@ -47,7 +51,7 @@ class _Functions(Static):
 
 @jit_if_it_fits("agent.run", "Take fewer steps at a time.", ("steps", "backend"))
 def _from_the_start(
-    algorithm: Algorithm, environment: Environment, state: AgentState, steps: int, backend: Backend
+    algorithm: Algorithm, environment: Any, state: AgentState, steps: int, backend: Backend
 ) -> tuple[AgentState, Experience]:
     first = begun(algorithm, environment, state)
     (state, _), experience = go_on(algorithm, environment, backend, first, jnp.arange(steps), steps)
@@ -99,29 +103,25 @@ def go_on(
 
 
 def run_step_by_step(
-    algorithm: Algorithm, backend: Backend, state: AgentState, environment: Gymnasium, steps: int
+    algorithm: Algorithm, backend: Backend, state: AgentState, given: "gymnasium.Env", steps: int
 ) -> tuple[AgentState, Experience]:
+    environment = Gymnasium(given, graph_of(algorithm.observer))
     checks.check_actions(algorithm, environment.actions, environment.is_continuous)
     dtype, (key, seed) = state.params.dtype, jax.random.split(state.key)
-    live, rows = LiveAgent(algorithm, backend, state.replace(key=key)), []
-    seen, is_first = environment.reset(int(seed[0])), True
-    for _ in range(steps):
-        action, is_first = live.act(seen, is_first), False
-        seen, reward, terminated, truncated = environment.step(np.asarray(action))
-        td_error, has_ended = (
-            live.learn(seen, reward, terminated, truncated),
-            bool(terminated or truncated),
-        )
-        reward = np.asarray(reward, dtype).reshape(())
-        rows.append(
-            (
-                action,
-                reward.copy(),
-                has_ended,
-                live.value,
-                td_error,
-                environment.take_earnings(reward),
+    live = LiveAgent(algorithm, backend, state.replace(key=key))
+    actions = np.zeros((steps, *state.choice.action.shape), state.choice.action.dtype)
+    rewards, values, td_errors = np.zeros((3, steps), dtype)
+    ended, earned = np.zeros(steps, bool), np.zeros(steps)
+    with environment.counting_rewards():
+        seen = environment.reset(int(seed[0]))
+        for t in range(steps):
+            actions[t] = action = live.act(seen, t == 0)
+            seen, reward, terminated, truncated = environment.step(np.asarray(action))
+            td_errors[t] = live.learn(seen, reward, terminated, truncated)
+            rewards[t], values[t] = np.asarray(reward).item(), live.value
+            ended[t], earned[t] = (
+                bool(terminated or truncated),
+                environment.take_earnings(rewards[t]),
             )
-        )
-        seen = environment.reset() if has_ended else seen
-    return live.state, Experience(*map(np.array, zip(*rows, strict=True)))
+            seen = environment.reset() if ended[t] else seen
+    return live.state, Experience(actions, rewards, ended, values, td_errors, earned)

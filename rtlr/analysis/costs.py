@@ -14,6 +14,8 @@ from rtlr._util.memory import bytes_of, in_units, without_limit
 from rtlr._util.trees import count_numbers
 from rtlr.autodiff.structure import units_of
 from rtlr.autodiff.units import why_not_by_unit
+from rtlr.learning.loss.losses import Losses
+from rtlr.learning.online.loop import Loop
 from rtlr.methods.base import Method
 from rtlr.methods.bptt import BPTT, BPTTTrace
 from rtlr.methods.layerwise_rtrl import LayerwiseTrace
@@ -25,6 +27,7 @@ from rtlr.network.graph import Graph, graph_of
 from rtlr.network.network import Network
 from rtlr.network.params import Params
 from rtlr.network.stepping.initial import blank_inputs
+from rtlr.optimizers.base import OptimizerSpec
 from rtlr.sensitivity.layouts import Seeds, exact_seeds, layerwise_seeds
 
 
@@ -32,7 +35,7 @@ class Cost(NamedTuple):
     """The memory and the arithmetic that one method needs.
 
     Attributes:
-        bytes: the size of its trace.
+        bytes: the size of its trace or, with an optimizer, of a learner's whole state.
         operations: floating-point operations for a step and its gradient, on average.
     """
 
@@ -66,15 +69,32 @@ def costs(
     methods: Sequence[Method] = (RTRL(), BPTT(25)),
     batch_size: int | None = None,
     dtype: DTypeLike = jnp.float32,
+    *,
+    optimizer: OptimizerSpec | None = None,
+    update_every: int | None = None,
 ) -> Costs:
     """The memory and the arithmetic that each method needs. Nothing is allocated.
 
     By default the methods are `RTRL()` and `BPTT(25)`, in float32. For a method with a tape the
     operations are those of its matrix products. For others they are the compiler's count, in which
     a loop's body counts once.
+
+    With an `optimizer`, the memory also has the weights, that optimizer's state and the gradients
+    that wait for an update. It is then the `state_bytes` of an online run with these settings.
     """
-    params = jax.eval_shape(lambda: net.init(jax.random.key(0), dtype))
-    found = Costs(_cost(net, params, as_method(method), batch_size) for method in methods)
+    params, key = jax.eval_shape(lambda: net.init(jax.random.key(0), dtype)), jax.random.key(0)
+
+    def cost(method: Method) -> Cost:
+        own = cost_of(net, method, batch_size, dtype)
+        if optimizer is None:
+            return own
+        loop = Loop(net, method, optimizer, Losses(net, "mse"), update_every)
+        with without_limit():
+            return own._replace(
+                bytes=bytes_of(jax.eval_shape(lambda p: loop.init(p, batch_size, key), params))
+            )
+
+    found = Costs(cost(as_method(method)) for method in methods)
     graph = graph_of(net)
     found.layers = {
         name: _held(graph, name) for name, node in graph.nodes.items() if node.is_trainable
@@ -116,7 +136,8 @@ def _called(path: PyTree) -> str:
     return ("params" if is_own else path[0].name) + jax.tree_util.keystr(path[1 + is_own :])
 
 
-def _cost(net: Network, params: Params, method: Method, batch_size: int | None) -> Cost:
+def cost_of(net: Network, method: Method, batch_size: int | None, dtype: DTypeLike) -> Cost:
+    params = jax.eval_shape(lambda: net.init(jax.random.key(0), dtype))
     graph, streams = graph_of(net), batch_size or 1
     with without_limit():
         trace = jax.eval_shape(lambda p: method.init(net, p, batch_size, jax.random.key(0)), params)
@@ -197,4 +218,4 @@ def _counted(
     graph, batch = graph_of(net), () if batch_size is None else (batch_size,)
     x = graph.as_inputs(blank_inputs(graph, batch, params.dtype))
     analysis: PyTree = jax.jit(step).lower(params, trace, x).cost_analysis()
-    return int(analysis["flops"])
+    return int((analysis or {}).get("flops", 0))  # Not every device's compiler counts.

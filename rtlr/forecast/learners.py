@@ -96,12 +96,18 @@ class Learners:
     learns_first: bool
     backend: Backend = "xla"
 
-    def init(self, params: Params, keys: PRNGKeyArray | None, peaks: Peaks | None = None) -> State:
+    def init(
+        self,
+        params: Params,
+        keys: PRNGKeyArray | None,
+        peaks: Peaks | None = None,
+        streams: int | None = None,
+    ) -> State:
         """The state at rest, for each learner's weights. Without `keys`, it only predicts."""
         learning = None
         if keys is not None and self.loop is not None:
             loop = self.loop({})
-            learning = jax.vmap(lambda params, key: loop.init(params, None, key))(params, keys)
+            learning = jax.vmap(lambda params, key: loop.init(params, streams, key))(params, keys)
         mixture = self.mixer.init(params.dtype) if self.mixer else None
         return State(learning, jax.vmap(self.net.init_state)(params), mixture, peaks)
 

@@ -16,7 +16,7 @@ def plot_horizons(table: pd.DataFrame, summary: pd.DataFrame, ax: Axes | None) -
     handles, look_of = {}, looks(summary)
     table = table[table["run"].isin(summary["run"])]
     for run, own in table.groupby("run", sort=False):
-        losses = own.groupby("horizon")["test_loss"].median()
+        losses = own.groupby("horizon")["test_loss"].mean()
         (handles[str(run)],) = ax.plot(losses.where(np.isfinite(losses)), ms=3, **look_of[str(run)])
     style.uncover(list(handles.values()))
     for prefix, name in BASELINES.items():
@@ -24,7 +24,7 @@ def plot_horizons(table: pd.DataFrame, summary: pd.DataFrame, ax: Axes | None) -
             (handles[name],) = ax.plot(losses, c=style.GUIDE, lw=1, ls=GUIDE_DASHES[name])
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     ax.set(xlabel="horizon, in steps", ylabel="test loss", ylim=(0, None))
-    ax.set_title("Median of the seeds", loc="left", fontsize="medium")
+    ax.set_title("Mean of the seeds", loc="left", fontsize="medium")
     style.legend(ax, list(handles.values()), list(handles))
     return figure
 

@@ -8,26 +8,32 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, StrMethodFormatter
 from numpy.typing import ArrayLike
 
+from rtlr._util.intervals import interval_of
 from rtlr.plots import style
 
 _DASHES = ("-", "--", ":", "-.", (0, (6, 1, 1, 1, 1, 1)), (0, (8, 3)))
-_MARKERS = "os^Dv<>P"
+_MARKERS = "os^DvP*X<>h"
+COSTS = {
+    "run_seconds": "seconds for one seed",
+    "state_bytes": "memory",
+    "operations": "operations a step",
+}
 _ACRONYMS = {"nmse": "NMSE", "rmse": "RMSE"}
 BASELINES = {"baseline": "repeating the last value", "linear": "a linear model"}
 GUIDE_DASHES = {"repeating the last value": "--", "a linear model": "-.", "optimum": ":"}
 
 
 def looks(summary: pd.DataFrame, key: str = "run") -> dict[str, style.Look]:
-    """Returns each run's line style: a colour by method, and dashes and a marker by run."""
-    found = {}
-    for method, rows in summary.groupby("method", sort=False):
-        for i, run in enumerate(rows[key].unique()):
-            found[run] = {
-                "color": style.colour_of(method),
-                "linestyle": _DASHES[i % len(_DASHES)],
-                "marker": _MARKERS[i % len(_MARKERS)],
-            }
-    return found
+    """Returns each run's line style. Its dashes and its marker tell it apart in grey too."""
+    methods = summary.groupby(key, sort=False)["method"].first()
+    return {
+        str(run): {
+            "color": style.colour_of(method),
+            "linestyle": _DASHES[i % len(_DASHES)],
+            "marker": _MARKERS[i % len(_MARKERS)],
+        }
+        for i, (run, method) in enumerate(methods.items())
+    }
 
 
 def guides(summary: pd.DataFrame, score: str) -> dict[str, float]:
@@ -37,8 +43,10 @@ def guides(summary: pd.DataFrame, score: str) -> dict[str, float]:
     columns = {name: f"{k}_{measure}" for k, name in BASELINES.items() if part != "validation"}
     columns["optimum"], found = "optimum", {}
     for name, column in columns.items():
-        if column in summary and (column != "optimum" or measure == "loss"):
-            medians = summary.groupby("run")[column].median()
+        if column in summary and (column != "optimum" or measure in ("loss", "bits")):
+            medians = summary.groupby("run")[column].median() / (
+                np.log(2) if measure == "bits" else 1
+            )
             if medians.notna().all() and np.allclose(medians, medians.iloc[0]):
                 found[name] = float(medians.iloc[0])
     return found
@@ -59,12 +67,26 @@ def _choose_scale(
     ax: Axes, values: ArrayLike, summary: pd.DataFrame, score: str, axis: str = "y"
 ) -> None:
     values = np.append(np.asarray(values, float), list(guides(summary, score).values()))
-    positive = values[np.isfinite(values) & (values > 0)]
-    if positive.size and "accuracy" not in score:
-        style.log_if_wide(ax, positive.min(), positive.max(), axis)
+    values = values[np.isfinite(values)]
+    if (values > 0).any() and "accuracy" not in score and "return" not in score:
+        style.log_if_wide(ax, values[values > 0].min(), values.max(), axis)
+    # The interval of a few seeds can be so wide that it would flatten all else.
+    own = ax.yaxis if axis == "y" else ax.xaxis
+    values = values[values > 0] if own.get_scale() == "log" else values
+    if values.size and np.ptp(values):
+        ends = (scale := own.get_transform()).transform(np.array([values.min(), values.max()]))
+        limits = scale.inverted().transform(ends + np.ptp(ends) * np.array([-0.08, 0.08]))
+        ax.set(**{f"{axis}lim": limits})
 
 
-def _axis_label(column: str) -> str:
+def _title(ax: Axes, summary: pd.DataFrame) -> None:
+    seeds = summary["seed"][summary["seed"] >= 0].nunique()
+    ax.set_title(
+        f"Mean of {seeds} seeds, with its 95% interval" * (seeds > 1), loc="left", fontsize="medium"
+    )
+
+
+def axis_label(column: str) -> str:
     return " ".join(_ACRONYMS.get(word, word) for word in column.split("_"))
 
 
@@ -77,14 +99,9 @@ def _finite(values: ArrayLike) -> np.ndarray:
     return np.where(np.isfinite(values), values, np.nan)
 
 
-def _median_and_range(values: pd.DataFrame) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Returns each row's median, counting diverged seeds, and the range of its finite values."""
-    finite = values.where(np.isfinite(values))
-    return (
-        _finite(values.median(axis=1)),
-        finite.min(axis=1).to_numpy(),
-        finite.max(axis=1).to_numpy(),
-    )
+def _mean_and_interval(values: pd.DataFrame) -> tuple[np.ndarray, ...]:
+    """Of each row. One in which a seed has diverged has neither."""
+    return tuple(map(_finite, interval_of(values)))
 
 
 def _downsample(curve: pd.DataFrame, points: int) -> pd.DataFrame:
@@ -99,36 +116,37 @@ def _downsample(curve: pd.DataFrame, points: int) -> pd.DataFrame:
 
 
 def plot_curves(
-    curves: pd.DataFrame, summary: pd.DataFrame, x: str, points: int, ax: Axes | None
+    curves: pd.DataFrame,
+    summary: pd.DataFrame,
+    x: str,
+    points: int,
+    ax: Axes | None,
+    label: str,
+    score: str,
 ) -> Figure:
-    """Plots each run's loss against steps or seconds."""
+    """Plots each run's loss against steps or seconds, in the unit of `score`."""
     figure, ax = style.axes(ax, (8.0, 4.2))
     handles, drawn, starts, look_of = {}, [], [], looks(summary)
     for run, rows in summary.groupby("run", sort=False):
         own = _downsample(curves[curves["run"] == run], points)
         losses = own.pivot(index="step", columns="seed", values="loss").dropna(how="all")
         places = own.groupby("step")[x].median()[losses.index]
-        middle, low, high = _median_and_range(losses)
-        look: style.Look = look_of[run] | {
-            "marker": look_of[run]["marker"] if len(places) < 10 else None
-        }
+        middle, low, high = _mean_and_interval(losses)
+        look: style.Look = look_of[run] | {"markevery": max(len(places) // 6, 1), "ms": 4}
         ax.fill_between(places, low, high, color=look["color"], alpha=0.18, lw=0)
         (handles[_run_label(run, rows)],) = ax.plot(places, middle, lw=1.5, **look)
-        drawn += [*low, *high]
+        drawn += [*_finite(losses.to_numpy()).ravel()]
         starts += list(middle[:1])
     style.uncover(list(handles.values()))
-    handles |= _draw_guides(ax, summary, "test_loss")
+    handles |= _draw_guides(ax, summary, score)
     # A run on its way to infinity would flatten all the others.
-    ceiling = 100 * np.nanmin([*starts, np.inf])
-    _choose_scale(ax, np.minimum(drawn, ceiling), summary, "test_loss")
-    if np.nanmax([*drawn, 0]) > ceiling > 0:
-        ax.set_ylim(0.7 * np.nanmin(drawn), ceiling)
+    ceiling = np.inf if "return" in summary else 100 * np.nanmin([*starts, np.inf])
+    _choose_scale(ax, np.minimum(drawn, ceiling), summary, label if "return" in summary else score)
     if x == "step":
         ax.xaxis.set_major_formatter(EngFormatter(sep=""))
     ax.set_xlim(left=0)
-    ax.set(xlabel="steps" if x == "step" else "seconds for one seed", ylabel="loss while learning")
-    seeds = summary["seed"].nunique()
-    ax.set_title(f"Median and range of {seeds} seeds" * (seeds > 1), loc="left", fontsize="medium")
+    ax.set(xlabel="steps" if x == "step" else "seconds for one seed", ylabel=label)
+    _title(ax, summary)
     style.legend(ax, list(handles.values()), list(handles))
     return figure
 
@@ -139,7 +157,7 @@ def plot_gradient_errors(curves: pd.DataFrame, summary: pd.DataFrame) -> Figure:
     handles, look_of = {}, looks(summary)
     for run, own in curves.dropna(subset="gradient_error").groupby("run", sort=False):
         errors = own.pivot(index="step", columns="seed", values="gradient_error")
-        middle, low, high = _median_and_range(errors)
+        middle, low, high = _mean_and_interval(errors)
         look: style.Look = look_of[str(run)] | {"marker": None}
         ax.fill_between(errors.index, low, high, color=look["color"], alpha=0.18, lw=0)
         (handles[str(run)],) = ax.plot(errors.index, middle, lw=1.5, **look)
@@ -158,10 +176,14 @@ def plot_scores(summary: pd.DataFrame, score: str, ax: Axes | None) -> Figure:
         colour = style.colour_of(rows["method"].iloc[0])
         offsets = np.linspace(-0.15, 0.15, len(rows)) * (len(rows) > 1)
         ax.scatter(_finite(rows[score]), place + offsets, color=colour, s=22, alpha=0.7, lw=0)
-        ax.plot(_finite([rows[score].median()] * 2), [place - 0.3, place + 0.3], c=colour, lw=2)
-    ax.set_yticks(range(runs.ngroups), [style.literal(_run_label(*run)) for run in runs])
-    ax.set(ylim=(runs.ngroups - 0.5, -0.5), xlabel=_axis_label(score))
-    ax.set_title("Each seed, and the median", loc="left", fontsize="medium")
+        (mean,), (low,), (high,) = _mean_and_interval(rows[[score]].T)
+        ax.plot([mean, mean], [place - 0.3, place + 0.3], c=colour, lw=2)
+        ax.hlines(place, low, high, color=colour, lw=1)
+    ax.set_yticks(
+        range(runs.ngroups), [style.literal(style.wrapped(_run_label(*run))) for run in runs]
+    )
+    ax.set(ylim=(runs.ngroups - 0.5, -0.5), xlabel=axis_label(score))
+    ax.set_title("Seeds, mean and 95% interval", loc="left", fontsize="medium")
     if handles := _draw_guides(ax, summary, score, vertical=True):
         style.legend(ax, list(handles.values()), list(handles))
     _choose_scale(ax, summary[score], summary, score, "x")
@@ -187,20 +209,20 @@ def plot_sweep(
     handles, look_of = {}, looks(summary, "line")
     for line, rows in summary.groupby("line", sort=False):
         if rows[by].isna().all():  # A run that does not sweep this setting is a flat line.
-            level = _finite(rows[score].median())
+            level = _finite(rows[score].mean())
             handles[_run_label(line, rows)] = guide = ax.axhline(float(level), **look_of[line])
             guide.set_marker("")
             continue
         scores = rows.assign(place=rows[by].map(place_of)).pivot(
             index="place", columns="seed", values=score
         )
-        middle, low, high = _median_and_range(scores)
+        middle, low, high = _mean_and_interval(scores)
         ax.vlines(scores.index, low, high, color=look_of[line]["color"], alpha=0.5, lw=1.2)
         (handles[_run_label(line, rows)],) = ax.plot(scores.index, middle, ms=5, **look_of[line])
     style.uncover(list(handles.values()))
     swept_runs = summary[summary[by].notna()]
     if not swept_runs["chosen"].all():
-        chosen = swept_runs[swept_runs["chosen"]].groupby("run").agg({by: "first", score: "median"})
+        chosen = swept_runs[swept_runs["chosen"]].groupby("run").agg({by: "first", score: "mean"})
         places, ring = chosen[by].map(place_of), {"ms": 14, "mfc": "none", "c": "black", "ls": ""}
         (handles["chosen on validation"],) = ax.plot(places, _finite(chosen[score]), "o", **ring)  # type: ignore[arg-type]
     handles |= _draw_guides(ax, summary, score)
@@ -211,30 +233,30 @@ def plot_sweep(
     ax.set_xticks(
         list(place_of.values()), [f"{v:g}" if is_number else style.literal(v) for v in values]
     )
-    ax.set(xlabel=style.literal(by), ylabel=_axis_label(score))
-    ax.set_title("Median and range of the seeds", loc="left", fontsize="medium")
+    ax.set(xlabel=style.literal(by), ylabel=axis_label(score))
+    _title(ax, summary)
     style.legend(ax, list(handles.values()), list(handles))
     return figure
 
 
 def plot_costs(summary: pd.DataFrame, cost: str, score: str, ax: Axes | None) -> Figure:
-    """Plots each run's score against its time or the size of its state."""
+    """Plots each run's score against a cost. A line joins the runs of one name."""
     figure, ax = style.axes(ax, (8.0, 4.2))
-    handles, look_of = {}, looks(summary)
-    for run, rows in summary.groupby("run", sort=False):
-        middle, low, high = _median_and_range(rows[[score]].T)
-        look: style.Look = look_of[run] | {"linestyle": ""}
-        place = [rows[cost].median()]
-        ax.vlines(place, low, high, color=look["color"], alpha=0.5, lw=1.2)
-        (handles[_run_label(run, rows)],) = ax.plot(place, middle, ms=7, **look)
+    handles, look_of = {}, looks(summary, "name")
+    for name, rows in summary.groupby("name", sort=False):
+        places = rows.groupby("run")[cost].median().sort_values()
+        scores = rows.pivot(index="run", columns="seed", values=score).loc[places.index]
+        middle, low, high = _mean_and_interval(scores)
+        look: style.Look = look_of[name] | ({} if len(places) > 1 else {"linestyle": ""})
+        ax.vlines(places, low, high, color=look["color"], alpha=0.5, lw=1.2)
+        label = name if len(places) > 1 else places.index[0]
+        (handles[_run_label(label, rows)],) = ax.plot(places.to_numpy(), middle, ms=5, **look)
     handles |= _draw_guides(ax, summary, score)
     _choose_scale(ax, summary[score], summary, score)
     style.log_if_wide(ax, summary[cost].min(), summary[cost].max(), "x")
-    is_time = cost == "run_seconds"
-    ax.xaxis.set_major_formatter(StrMethodFormatter("{x:g}") if is_time else EngFormatter("B"))
-    ax.set(
-        xlabel="seconds for one seed" if is_time else "size of the state", ylabel=_axis_label(score)
-    )
-    ax.set_title("Median and range of the seeds", loc="left", fontsize="medium")
+    in_units = EngFormatter("B" * (cost == "state_bytes"))
+    ax.xaxis.set_major_formatter(StrMethodFormatter("{x:g}") if cost == "run_seconds" else in_units)
+    ax.set(xlabel=COSTS[cost], ylabel=axis_label(score))
+    _title(ax, summary)
     style.legend(ax, list(handles.values()), list(handles))
     return figure

@@ -1,12 +1,15 @@
 """Shared style for all plots: axes, colours, legends and scales."""
 
 import io
+import textwrap
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
+import matplotlib
 import numpy as np
-from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -27,6 +30,16 @@ _METHOD_COLOURS = {
 }
 _OTHER_COLOURS = ("#000000", "#E7298A", "#1B1F8A", "#B30000", "#005A32", "#00C2C2", "#7FD13B")
 GUIDE = "#555555"
+COLUMN = 3.3
+"""The inches of a column in a paper that has two."""
+# Publishers refuse the Type 3 fonts that matplotlib embeds by default.
+_PRINT: dict[Any, Any] = {
+    "pdf.fonttype": 42,
+    "font.size": 8,
+    "axes.linewidth": 0.6,
+    "legend.handlelength": 3.2,
+}
+_WIDTH: ContextVar[float | None] = ContextVar("width", default=None)
 Look = dict[str, Any]
 """A line's style, as keyword arguments for matplotlib."""
 
@@ -40,10 +53,29 @@ class NotebookFigure(Figure):
         return buffer.getvalue()
 
 
+@contextmanager
+def for_print(width: float | None) -> Iterator[None]:
+    """New figures are so many inches wide, with type of 8 points and the legend below."""
+    token = _WIDTH.set(width)
+    try:
+        with matplotlib.rc_context(_PRINT if width else None):
+            yield
+    finally:
+        _WIDTH.reset(token)
+
+
+def new_figure(size: tuple[float, float], panels: int = 1) -> Figure:
+    """`panels` is how many lie side by side. In print, several span two columns."""
+    if width := _WIDTH.get():
+        width *= 2 if panels > 1 and width < 2 * COLUMN else 1
+        size = width, max(0.6 * size[1], size[1] * width / size[0])
+    return NotebookFigure(figsize=size, dpi=300 if width else 150, layout="constrained")
+
+
 def axes(ax: Axes | None, size: tuple[float, float] = (7.0, 4.0)) -> tuple[Figure, Axes]:
     """Returns the figure and axes to draw on, which are new if `ax` is None."""
     if ax is None:
-        ax = NotebookFigure(figsize=size, dpi=150, layout="constrained").add_subplot()
+        ax = new_figure(size).add_subplot()
     ax.spines[["top", "right"]].set_visible(False)
     figure = ax.get_figure(root=True)
     assert figure is not None
@@ -61,11 +93,29 @@ def literal(text: object) -> str:
     return str(text).replace("$", r"\$")
 
 
-def legend(ax: Axes, handles: Sequence[Artist | tuple[Artist, ...]], labels: Sequence[str]) -> None:
-    """Puts the legend beside the axes, where it covers nothing."""
-    box = ax.legend(
-        handles, [""] * len(labels), loc="upper left", bbox_to_anchor=(1, 1), frameon=False
-    )
+def wrapped(label: str, share: float = 1) -> str:
+    """In print, breaks a label into lines that fill at most `share` halves of the width."""
+    if not (width := _WIDTH.get()):
+        return label
+    return "\n".join(textwrap.fill(line, int(7 * share * width)) for line in label.splitlines())
+
+
+def legend(ax: Axes, handles: Sequence[Any], labels: Sequence[str]) -> None:
+    """Puts the legend beside the axes or, in print, below them. There it covers nothing."""
+    blank, figure = [""] * len(labels), ax.get_figure(root=True)
+    if (width := _WIDTH.get()) and figure is not None and len(figure.axes) == 1:
+        labels = [wrapped(label, 2) for label in labels]
+        longest = max(len(line) for label in labels for line in label.splitlines() or [""])
+        columns = max(int(width / (0.55 + 0.055 * longest)), 1)
+        box = figure.legend(
+            handles, blank, loc="outside lower center", ncols=columns, frameon=False
+        )
+        lines = sum(label.count("\n") + 1 for label in labels)
+        figure.set_figheight(figure.get_figheight() + 0.14 * -(-lines // columns))
+    else:
+        box = ax.legend(
+            handles, blank, loc="upper left", bbox_to_anchor=(1, 1), frameon=False, handlelength=3.2
+        )
     # Set afterwards, since a label that starts with an underscore may be left out.
     for text, label in zip(box.get_texts(), labels, strict=True):
         text.set(text=literal(label), fontsize="small")

@@ -15,6 +15,7 @@ from rtlr.plots.alignment import plot_credit
 from rtlr.runner.config.settings import Source, load, variants_of
 from rtlr.runner.data.examples import Source as Data
 from rtlr.runner.data.linear_path import plan_of
+from rtlr.runner.jobs.budget import within_budgets
 from rtlr.runner.jobs.execution import Execution
 from rtlr.runner.plan.plan import importing_from
 from rtlr.runner.results.folder import Folder
@@ -35,7 +36,9 @@ def compare_runs(
     names = list(loaded.settings.get("runs") or first)
     check_choice("run", run or names[0], names)
     with importing_from(loaded.beside):
-        plans = {name: plan_of(first[name]) for name in names}
+        plans = {
+            each.name: plan_of(each) for each in within_budgets([first[name] for name in names])
+        }
     plan, seed = plans[run or names[0]], loaded.seeds[0]
     execution = Execution.of(loaded.settings)
     with plan.precision(), execution.on_device():

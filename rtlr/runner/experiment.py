@@ -15,12 +15,11 @@ from rtlr._util.settings import Json
 from rtlr.runner.config import settings as configs
 from rtlr.runner.config.build import ConfigError, at
 from rtlr.runner.config.parts import asks_for_a_mesh
-from rtlr.runner.data.linear_path import plan_of
-from rtlr.runner.jobs.checks import check_updates
+from rtlr.runner.jobs.budget import within_budgets
 from rtlr.runner.jobs.ensemble import check_ensemble, store_ensemble
 from rtlr.runner.jobs.execution import Execution, Finished, Work, finish
 from rtlr.runner.jobs.groups import groups_of
-from rtlr.runner.jobs.job import Job, total_steps
+from rtlr.runner.jobs.kinds import AnyPlan, job_of, planned, total_steps
 from rtlr.runner.jobs.programs import sharing_programs
 from rtlr.runner.plan.own_code import own_code
 from rtlr.runner.plan.plan import Plan, importing_from
@@ -63,13 +62,16 @@ def run_experiment(
         raise ConfigError("execution", "expected workers or a method's mesh, got both")
 
     with importing_from(beside), execution.in_the_parent():
-        plans = [plan_of(variant, execution.backend) for variant in variants]
+        plans = [planned(variant, execution.backend) for variant in within_budgets(variants)]
+        on_data = [plan for plan in plans if isinstance(plan, Plan)]
+        if 0 < len(on_data) < len(plans):
+            raise ConfigError("runs", "expected an environment in all of them, or in none")
         code = own_code(plans)
-        ensembles = [plan for plan in plans if plan.keeps_outputs]
+        ensembles = [plan for plan in on_data if plan.keeps_outputs]
         for plan in ensembles:
             check_ensemble(plan, seeds)
         works = [work for plan in plans for work in _works(plan, seeds, folder)]
-        _warn_of_absent_classes(plans)
+        _warn_of_absent_classes(on_data)
         with folder.locked():
             runs = list(map(_entry, plans))
             folder.claim({"config": settings, "seeds": seeds, "runs": runs, "code": code})
@@ -126,19 +128,16 @@ def _warn_of_wrong_gradients(results: Results) -> None:
             )
 
 
-def _works(plan: Plan, seeds: list[int], folder: Folder) -> list[Work]:
+def _works(plan: AnyPlan, seeds: list[int], folder: Folder) -> list[Work]:
     """Rehearses the run, and cuts its seeds into groups."""
     with plan.variant.placing_faults(), at(f"run {plan.variant.label!r}"), plan.precision():
-        job = Job(plan, seeds[:1])
-        for stage in job.stages:
-            check_updates(stage.feed)
-        each = job.rehearse()
+        each = job_of(plan, seeds[:1]).rehearse()
     label = plan.variant.label
     groups = groups_of(folder, label, seeds, each)
     return [Work(plan, group, folder.checkpoint(label, group), each) for group in groups]
 
 
-def _entry(plan: Plan) -> dict[str, Json]:
+def _entry(plan: AnyPlan) -> dict[str, Json]:
     variant = plan.variant
     return {
         "run": variant.label,
@@ -154,9 +153,9 @@ def _entry(plan: Plan) -> dict[str, Json]:
 
 def _store(folder: Folder, work: Work, finished: Finished) -> None:
     label = work.plan.variant.label
-    for seed, record, model, outputs in finished:
+    for seed, record, save, outputs in finished:
         with work.plan.precision():
-            model.save(folder.model(label, seed))
+            save(folder.model(label, seed))
         if outputs:
             write_archive(folder.outputs(label, seed), "outputs", {}, outputs)
         # The record comes last: that it exists says that the seed is finished.

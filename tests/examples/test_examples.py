@@ -68,6 +68,12 @@ SHORTER = {
 def shortened(path, folder):
     """Overrides, with random files in the place of those that a user would fetch."""
     config, overrides = tomllib.loads(path.read_text("utf-8")), {"seeds": 2}
+    if "grid" in config:
+        overrides |= {
+            key: values[0] for key, values in pd.json_normalize(config["grid"]).iloc[0].items()
+        }
+    if "environment" in config:
+        return overrides | {"training.steps": 1000}
     days = pd.date_range("2016-10-01", periods=150)
     for key in {"file", "target_file", "test_file"} & set(config["data"]):
         columns = ["level"] if key == "target_file" else ["uEst", "yEst", "uVal", "yVal", *"abc"]
@@ -78,8 +84,6 @@ def shortened(path, folder):
         overrides["data.steps"] = 500
     if "epochs" in config.get("training", {}):
         overrides["training.epochs"] = 3
-    for key, values in pd.json_normalize(config.get("grid", {})).iloc[0].items():
-        overrides[key] = values[0]
     return overrides | SHORTER.get(path.stem, {})
 
 

@@ -80,6 +80,11 @@ def rates_of(spec: Json) -> dict[str, float]:
     return {name: settings[name] for name in _RATES if type(settings.get(name)) in (int, float)}
 
 
+def without_rates(spec: Json) -> Json:
+    """What the optimizers have in common that share a compiled program."""
+    return spec | dict.fromkeys(rates, "traced") if (rates := rates_of(spec)) else spec
+
+
 def optimizer_from(spec: Json, rates: Rates | None = None) -> OptimizerSpec:
     """`rates` stand in for the written values of those names."""
     maker, settings = _maker(spec)
@@ -173,7 +178,7 @@ def _range_of(maker: Maker, name: str) -> Range:
 def _argument(maker: Maker, name: str, value: Json, path: str) -> object:
     limits = _range_of(maker, name)
     if _is_schedule(value):
-        return _schedule(name, value, path, limits)
+        return schedule_from(name, value, path, limits)
     for each in value if isinstance(value, list) and name != "learning_rate" else [value]:
         if type(each) in (int, float) or (name in _RANGES and each is not None):
             with at(path):
@@ -187,7 +192,7 @@ def _users_argument(name: str, value: Json, path: str) -> object:
     return _schedule_argument(name, value, path)
 
 
-def _schedule(name: str, spec: Json, path: str, limits: Range) -> optax.Schedule:
+def schedule_from(name: str, spec: Json, path: str, limits: Range) -> optax.Schedule:
     with jax.core.eval_context():  # An optimizer with traced rates is made inside a trace.
         schedule = build(spec, _SCHEDULES, path, _schedule_argument)
         with at(path):

@@ -24,6 +24,7 @@ from rtlr.network.network import Network
 from rtlr.runner.config.build import (
     ConfigError,
     Kinds,
+    Maker,
     at,
     build,
     call,
@@ -43,6 +44,8 @@ from rtlr.tasks.task import Facts, Task
 
 NETWORK_KEYS = ("layers", "connections", "outputs", "columns", "losses", "linear_path")
 LINEAR_PATH = "linear_path"
+Specs = dict[str, tuple[Maker, dict[str, Json]]]
+"""Each layer's class and its arguments."""
 
 
 def task_from(settings: dict[str, Json], split_keys: tuple[str, ...]) -> Task:
@@ -71,11 +74,7 @@ def network_from(
     """The network, and the data of each of its inputs and heads."""
     settings = table(settings, "network")
     check_keys(settings, NETWORK_KEYS, "network")
-    kinds: Kinds = {"Input": Input, "Stack": Stack, **kinds_of(Layer)}
-    specs = {
-        name: with_kind(spec, kinds, f"network.layers.{name}")
-        for name, spec in table(settings.get("layers"), "network.layers").items()
-    }
+    specs = layer_specs(settings)
     inputs = {
         name: given.get("class_ids") for name, (maker, given) in specs.items() if maker is Input
     }
@@ -87,7 +86,7 @@ def network_from(
     heads = [head for head in outputs or others[-1:] if specs[head][0] is not RatePenalty]
     if others and not heads:
         raise ConfigError("network.outputs", "expected a head that has targets, got only penalties")
-    ports, layers = ports_of(settings, facts, inputs, heads, layout), {}
+    ports = ports_of(settings, facts, inputs, heads, layout)
     for name, (maker, arguments) in specs.items():
         if (
             (port := ports.get(name))
@@ -97,6 +96,29 @@ def network_from(
             arguments.setdefault("size", port.size)
         if port and maker is Input:
             arguments.setdefault("class_ids", port.is_classes)
+    net = built_network(settings, specs, outputs)
+    graph = graph_of(net)
+    for name, port in ports.items():
+        is_image_head = name in graph.heads and len(graph.shapes[name]) > 1
+        if port.size not in (None, graph.size(name)) or is_image_head:
+            raise ConfigError(
+                f"network.layers.{name}",
+                f"the data needs size {port.size} here, got shape {graph.shapes[name]}",
+            )
+    return net, ports
+
+
+def layer_specs(settings: dict[str, Json]) -> Specs:
+    kinds: Kinds = {"Input": Input, "Stack": Stack, **kinds_of(Layer)}
+    return {
+        name: with_kind(spec, kinds, f"network.layers.{name}")
+        for name, spec in table(settings.get("layers"), "network.layers").items()
+    }
+
+
+def built_network(settings: dict[str, Json], specs: Specs, outputs: list[str] | None) -> Network:
+    layers = {}
+    for name, (maker, arguments) in specs.items():
         convert = _stack_argument if maker is Stack else _layer_argument
         layers[name] = call(maker, arguments, f"network.layers.{name}", convert)
     listed = validated(settings.get("connections"), list[Json], "network.connections")
@@ -107,16 +129,7 @@ def network_from(
         for i, spec in enumerate(listed)
     ]
     with at("network"):
-        net = Network(layers, connections, outputs)
-    graph = graph_of(net)
-    for name, port in ports.items():
-        is_image_head = name in graph.heads and len(graph.shapes[name]) > 1
-        if port.size not in (None, graph.size(name)) or is_image_head:
-            raise ConfigError(
-                f"network.layers.{name}",
-                f"the data needs size {port.size} here, got shape {graph.shapes[name]}",
-            )
-    return net, ports
+        return Network(layers, connections, outputs)
 
 
 def with_linear_path(net: Network, ports: dict[str, Port], path: Layer | None) -> Network:

@@ -16,7 +16,19 @@ from rtlr._util.checks import check_count
 from rtlr._util.settings import Json, as_data, simplified
 from rtlr.runner.config.build import ConfigError, at, check_keys, table, validated
 
-SECTIONS = ("data", "network", "method", "optimizer", "training", "mixture")
+SECTIONS = (
+    "data",
+    "network",
+    "method",
+    "optimizer",
+    "training",
+    "mixture",
+    "budget",
+    "environment",
+    "agent",
+)
+ASKING = ("data", "environment", "budget", "training.class_weights")
+"""Settings that change the question and not the answer. A grid does not choose among them."""
 _TOP_LEVEL = (*SECTIONS, "seeds", "ensemble", "runs", "grid", "execution")
 FILE_KEYS = ("file", "test_file", "target_file")
 _PATHS = (*(f"data.{key}" for key in FILE_KEYS), "training.start_from")

@@ -8,7 +8,7 @@ from rtlr.runner.config.training import Training
 
 _OF_THE_START = ("start_from", "linear_start")
 _OF_THE_TEST = ("test", "free_run")
-_OF_THE_RUN = ("dtype", *_OF_THE_START, *_OF_THE_TEST)
+_OF_THE_RUN = ("dtype", "validation_points", *_OF_THE_START, *_OF_THE_TEST)
 _MOST = 100
 
 

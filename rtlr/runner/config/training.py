@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from rtlr._util.checks import check_count, check_positive
+from rtlr._util.checks import check_between, check_count, check_positive
 from rtlr.runner.config.weights import Written
 
 
@@ -16,7 +16,8 @@ class Training:
         epochs: passes over the training part.
         test: whether the weights are "frozen" after those, or go on "learning" (online only).
         update_every: online, the steps between updates.
-        batch_size: offline, the sequences in a minibatch.
+        batch_size: offline, the sequences in a minibatch. Online, the training part is cut into
+            so many streams, which are learned from side by side.
         sequence_length: offline, cuts longer sequences into pieces that each start from rest.
         teacher_forcing: learning feeds back the targets in the outputs' place. With "warmup",
             it does so only during each warm-up, and the network then runs free.
@@ -25,6 +26,8 @@ class Training:
         class_weights: one for each class, a table of those by head, or "balanced".
         bad_steps, limit: online, as for a `Learner`.
         start_from: a saved model, whose weights and scaling the run starts from.
+        validation_points: how often the validation part is scored during training. By default
+            10 times if there is one, unless it is learned from.
         linear_start: whether the linear layers start from a linear model of the training part.
     """
 
@@ -42,10 +45,15 @@ class Training:
     limit: float = 1e6
     start_from: str | None = None
     linear_start: bool = False
+    validation_points: int | None = None
 
     def __post_init__(self) -> None:
         check_count("epochs", self.epochs)
-        modes = {"update_every": "online", "batch_size": "offline", "sequence_length": "offline"}
+        check_count("batch_size", self.batch_size, optional=True)
+        check_between("validation_points", self.validation_points or 0, 0, 100)
+        if self.streams and self.test == "learning":
+            raise ValueError('batch_size expects test = "frozen": a forecast follows one stream')
+        modes = {"update_every": "online", "sequence_length": "offline"}
         for name, mode in modes.items():
             check_count(name, getattr(self, name), optional=True)
             if getattr(self, name) and self.mode != mode:
@@ -58,3 +66,7 @@ class Training:
         for name, value in (("test", "learning"), ("bad_steps", "skip")):
             if getattr(self, name) == value and self.mode != "online":
                 raise ValueError(f'{name} = "{value}" expects mode = "online", got "offline"')
+
+    @property
+    def streams(self) -> int | None:
+        return self.batch_size if self.mode == "online" else None

@@ -1,6 +1,6 @@
 """Cuts a run's data for a group of seeds into the shapes that compiled code takes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -109,12 +109,29 @@ class Feed:
 
     def training_sequences(self) -> Examples:
         """The training part as (seeds, sequences, time, ...), cut at its resets."""
+        plan = self.plan
+        overlap = 0 if plan.variant.began_in_format_2 else plan.split.warmup
+        return self._training(
+            lambda resets: _windows(resets, plan.training.sequence_length, overlap)
+        )
+
+    def training_streams(self) -> Examples:
+        """The training part as (seeds, time, streams, ...). Each stream is one stretch of it."""
+        count = self.plan.training.streams or 1
+        streams = self._training(
+            lambda resets: np.arange(len(resets) // count * count).reshape(count, -1), True
+        )
+        return jax.tree.map(lambda values: np.swapaxes(values, 1, 2), streams)
+
+    def _training(
+        self, places_of: Callable[[np.ndarray], np.ndarray], keeps_resets: bool = False
+    ) -> Examples:
+        """`places_of` the resets are the steps of each window, with -1 for padding."""
         plan, self._position = self.plan, None
         whole = stacked([source.training_steps() for source in self._sources])
-        if plan.parts.series_count == 1:
+        if plan.parts.series_count == 1 and not keeps_resets:
             self.last_start = min(np.flatnonzero(resets)[-1] for resets in whole.resets)
-        overlap = 0 if plan.variant.began_in_format_2 else plan.split.warmup
-        each = [_windows(resets, plan.training.sequence_length, overlap) for resets in whole.resets]
+        each = list(map(places_of, whole.resets))
         shape = np.max([places.shape for places in each], axis=0)
         places = np.stack(
             [np.pad(p, [(0, n) for n in shape - p.shape], constant_values=-1) for p in each]
@@ -140,9 +157,8 @@ class Feed:
         if plan.training.teacher_forcing == "warmup":
             examples = examples._replace(measured=with_gaps(examples.measured, ~is_warmup))
         padding = places < 0 if (places < 0).any() else None
-        return examples._replace(
-            targets=examples.targets | targets, resets=padding, padding=padding
-        )
+        resets = examples.resets | (np.arange(shape[1]) == 0) if keeps_resets else padding
+        return examples._replace(targets=examples.targets | targets, resets=resets, padding=padding)
 
     def start(self) -> Params | None:
         """Each seed's starting weights, with NaN for those that are drawn."""

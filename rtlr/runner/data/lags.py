@@ -34,7 +34,7 @@ class Lags:
         self._columns, self._ages, self._order = columns, ages, order
         changes = np.where(ages[:, None] > 0, np.diff(columns, axis=0, prepend=0), 0)
         self.limits = limits_of(changes[is_known])
-        self.is_wild = (abs(changes) > self.limits).any(axis=1)[order]
+        self.is_wild = (abs(changes[order]) > self.limits).any(axis=1)
         self._tame = changes.clip(-self.limits, self.limits).cumsum(axis=0)
         self._longest = int(ages[is_known].max()) + 1
         room = MOST_FEATURES // columns.shape[1]

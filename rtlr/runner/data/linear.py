@@ -99,7 +99,8 @@ def data_of(source: Source, heads: Sequence[str], inputs_alone: bool = False) ->
 
 def _echoes(source: Source, layers: ByLayer, heads: Sequence[str]) -> np.ndarray:
     """For each target column, its place among the columns of these inputs, or -1."""
-    plan, places, first = source.plan, {}, 0
+    places: dict[int, int] = {}
+    plan, first = source.plan, 0
     for layer in layers:
         port, size = plan.ports[layer], plan.graph.size(layer)
         if not port.is_classes:

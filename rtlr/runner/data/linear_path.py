@@ -35,10 +35,15 @@ def _layer(models: Models, own: np.ndarray, units: np.ndarray, is_change: bool) 
     lags, (intercept, past) = models.lags, np.split(models.fits[0].weights * units, [1])
     past = past.reshape(-1, len(lags.limits), len(units))
     return Autoregression(
-        *(intercept[0], past, tuple(lags.spans[: max(len(past) - lags.lags, 0)])),
-        tuple(own.tolist()),
-        *((models.fits[1].weights, units.reshape(len(own), -1)) if own.size else ((), ())),
-        *(lags.limits, _share_of_first(models.held_errors), not is_change),
+        intercept=intercept[0],
+        past=past,
+        spans=tuple(lags.spans[: max(len(past) - lags.lags, 0)]),
+        own=tuple(own.tolist()),
+        seasonal=models.fits[1].weights if own.size else (),
+        gains=units.reshape(len(own), -1) if own.size else (),
+        limits=lags.limits,
+        share=_share_of_first(models.held_errors),
+        adds_newest=not is_change,
         bias=False,
         frozen=True,
     )

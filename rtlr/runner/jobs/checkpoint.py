@@ -43,6 +43,8 @@ def read_checkpoint(
         file = format_2.run_in_progress(
             archive, net, one, fresh | arrays_of(net, metrics, "metrics")
         )
+    if "validation_curve" in metrics:  # A run may have begun without one.
+        file.arrays.setdefault("metrics/validation_curve", metrics["validation_curve"])
     by_seed = {name.removeprefix("state/"): file.take(name) for name in file.under("state")}
     states = [
         read_state(net, loop, at_index(first, i), Unread(path, at_index(by_seed, i))) for i in seeds

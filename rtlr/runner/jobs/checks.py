@@ -48,7 +48,8 @@ def _offline_updates(feed: Feed) -> int:
 
 def _online_updates(feed: Feed) -> int:
     """At most so many."""
-    plan, every = feed.plan, feed.plan.loop().update_every
+    plan = feed.plan
+    every = plan.loop().update_every * (plan.training.streams or 1)
     if plan.losses.class_weights and every == 1:
         raise ConfigError(
             "training.class_weights",

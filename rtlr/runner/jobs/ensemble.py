@@ -50,7 +50,11 @@ def store_ensemble(folder: Folder, plan: Plan, seeds: list[int]) -> None:
     ] or seeds
     record = _scored(plan, sound[0], _mean_outputs(folder, label, sound))
     own, each = record["summary"], list(summaries.values())
-    own |= {key: sum(s[key] for s in each) for key in ("run_seconds", "state_bytes")}
+    own |= {
+        key: sum(s[key] for s in each)
+        for key in ("run_seconds", "state_bytes", "operations", "parameters")
+        if all(key in s for s in each)
+    }
     own |= {key: each[0][key] for key in ("compile_seconds", "seeds_together")}
     if len(sound) < len(seeds):
         own["status"] = f"the mean of only {len(sound)} seeds"

@@ -21,10 +21,10 @@ from rtlr._util.settings import Json
 from rtlr.native.backend import Backend
 from rtlr.runner.config.build import ConfigError, call, table
 from rtlr.runner.config.settings import Variant, with_paths
-from rtlr.runner.data.linear_path import plan_of
 from rtlr.runner.jobs.cache import cache_variables
-from rtlr.runner.jobs.job import Job, Outcome, total_steps
-from rtlr.runner.plan.plan import Plan, importing_from
+from rtlr.runner.jobs.job import Outcome
+from rtlr.runner.jobs.kinds import AnyPlan, job_of, planned, total_steps
+from rtlr.runner.plan.plan import importing_from
 
 Finished = list[Outcome]
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
@@ -132,7 +132,7 @@ def _variable_set(name: str, value: str) -> Iterator[None]:
 
 
 class Work(NamedTuple):
-    plan: Plan
+    plan: AnyPlan
     seeds: list[int]
     checkpoint: Path
     bytes_of_seed: int
@@ -176,7 +176,7 @@ def _in_groups_that_fit(
     is_likely_to_fit = len(seeds) == 1 or _HEADROOM * bytes_of_seed * len(seeds) <= room
     if not was_halved and (is_likely_to_fit or checkpoint.exists()):
         try:
-            return list(Job(plan, seeds).run(checkpoint, every, progress))
+            return list(job_of(plan, seeds).run(checkpoint, every, progress))
         except TooLargeError:
             if len(seeds) == 1:
                 raise
@@ -241,8 +241,7 @@ class _Parcel:
     @classmethod
     def of(cls, work: Work, beside: Path) -> "_Parcel":
         plan = work.plan
-        parts = [plan.method, plan.task, *plan.net.layers.values()]
-        classes = [type(part) for part in parts if type(part).__module__ == "__main__"]
+        classes = [type(part) for part in plan.code if type(part).__module__ == "__main__"]
         settings = with_paths(plan.variant.settings, os.path.abspath)
         variant = dataclasses.replace(plan.variant, settings=settings)
         checkpoint = work.checkpoint.resolve()
@@ -263,7 +262,7 @@ def _on_a_worker(parcel: _Parcel, execution: Execution) -> Finished:
     seat = Seat.among(worker.address, get_client().nthreads())
     with importing_from(parcel.beside):
         work = Work(
-            plan_of(parcel.variant, execution.backend),
+            planned(parcel.variant, execution.backend),
             parcel.seeds,
             parcel.checkpoint,
             parcel.bytes_of_seed,

@@ -20,11 +20,11 @@ from rtlr._util.memory import bytes_of
 from rtlr._util.settings import Json, as_data
 from rtlr._util.trees import at_index
 from rtlr.forecast.learners import State
-from rtlr.forecast.model import Model
 from rtlr.learning.online import clock
 from rtlr.network.params import Params
 from rtlr.runner.jobs.checkpoint import chunks_done, read_checkpoint, write_checkpoint
-from rtlr.runner.jobs.programs import WINDOW
+from rtlr.runner.jobs.checks import check_updates
+from rtlr.runner.jobs.programs import WINDOW, steps_at_once
 from rtlr.runner.jobs.saved import model_of
 from rtlr.runner.jobs.stage import Stage
 from rtlr.runner.plan.plan import Plan
@@ -34,7 +34,8 @@ from rtlr.storage.archive import Damaged
 
 
 class Chunk(NamedTuple):
-    """Steps from `start` to `stop`: to "learn" from, to "predict", or one offline "epoch".
+    """Steps from `start` to `stop`: to "learn" from, to learn from as "streams" side by side,
+    to "predict", or one offline "epoch".
 
     Attributes:
         epoch: counted through all stages.
@@ -48,11 +49,11 @@ class Chunk(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """One seed's. `outputs` has all that it predicted, by head, if an ensemble needs that."""
+    """One seed's. `save` writes its model. `outputs` has all that it predicted, for an ensemble."""
 
     seed: int
     record: dict[str, Json]
-    model: Model
+    save: Callable[[Path], None]
     outputs: dict[str, np.ndarray] | None
 
 
@@ -65,16 +66,17 @@ def chunks(plan: Plan) -> Iterator[Chunk]:
     for stage, own in enumerate(plan.stages):
         for _ in range(own.training.epochs):
             epoch += 1
-            if own.training.mode == "online":
+            if streams := own.training.streams:
+                last, size = (end - plan.lag) // streams * streams, steps_at_once(own)
+                for t in range(0, last, size):
+                    yield Chunk("streams", epoch, t, min(t + size, last), stage)
+            elif own.training.mode == "online":
                 yield from windows("learn", 0, end)
             else:
                 yield Chunk("epoch", epoch, 0, end, stage)
     start = end if plan.training.mode == "online" else 0
+    start = max(end - WINDOW, 0) if plan.training.streams else start  # A run-in from rest.
     yield from windows("learn" if plan.learns_test else "predict", start, plan.facts.steps)
-
-
-def total_steps(plan: Plan) -> int:
-    return sum(chunk.stop - chunk.start for chunk in chunks(plan))
 
 
 class Job:
@@ -94,6 +96,8 @@ class Job:
 
         Gives the bytes that the job holds: its states, a chunk's data and outputs, and the scores.
         """
+        for stage in self.stages:
+            check_updates(stage.feed)
         self.stages[0].feed.start()
         by_stage = groupby(chunks(self.plan), attrgetter("stage"))
         held = (self.stages[i].rehearse(next(own).work) for i, own in by_stage)
@@ -104,15 +108,18 @@ class Job:
     ) -> Iterator[Outcome]:
         """Gives each seed's record and model. Saves a checkpoint `every` so many seconds."""
         state, stage, done = self._resume(checkpoint)
-        next_save = time.monotonic() + every
+        next_save, validated = time.monotonic() + every, self._validated()
         left = [(i, chunk) for i, chunk in enumerate(chunks(self.plan), 1) if i > done]
         left = [(i, chunk) for i, chunk in left if not self._is_forgotten(chunk)]
-        passed = total_steps(self.plan) - sum(chunk.stop - chunk.start for _, chunk in left)
+        passed = sum(c.stop - c.start for c in chunks(self.plan))
+        passed -= sum(chunk.stop - chunk.start for _, chunk in left)
         on_progress(passed * len(self.seeds))
         for count, chunk in self._joined(left):
             if chunk.stage != stage:
                 state, stage = self._handed_on(state, *self.stages[stage : stage + 2]), chunk.stage
             state = self._do(chunk, state)
+            if count in validated:
+                self._validate(chunk, state)
             if (began := time.monotonic()) >= next_save:
                 write_checkpoint(checkpoint, self.plan.net, state, self.metrics.arrays, count)
                 # A large state is saved less often, so that saving takes a small share.
@@ -131,6 +138,21 @@ class Job:
             for i in range(0, len(own), size):
                 count, last = own[i : i + size][-1]
                 yield count, last._replace(start=own[i][1].start)
+
+    def _validated(self) -> set[int]:
+        """The counts of the chunks after which the validation part is scored."""
+        plan, points = self.plan, self.plan.validation_points
+        total = sum(c.work != "predict" and c.start < plan.train_end for c in chunks(plan))
+        return {-(-total * (point + 1) // points) for point in range(points)}
+
+    def _validate(self, chunk: Chunk, state: State) -> None:
+        stage, results = self.stages[chunk.stage], []
+        state = jax.tree.map(jnp.copy, state)  # A program uses up the one that it is given.
+        for steps, window in stage.validation:
+            state, outputs = self._compiled(stage, "predict", state, steps)(state, steps)
+            results.append((window, jax.device_get(outputs)))
+        done = chunk.epoch * self.plan.train_end + chunk.stop
+        self.metrics.add_validation((done - 1) * self._epoch // self.plan.train_end, results)
 
     def _is_forgotten(self, chunk: Chunk) -> bool:
         """Whether it predicts training steps that a reset parts from all that are scored."""
@@ -184,7 +206,14 @@ class Job:
         began = time.perf_counter()
         state, result = jax.block_until_ready(compiled(state, *arguments))
         seconds, result = time.perf_counter() - began, jax.device_get(result)
-        if window is None:
+        if chunk.work == "streams":
+            position, streams = (
+                chunk.epoch * self.plan.train_end + chunk.start,
+                stage.plan.training.streams or 1,
+            )
+            result = at_index(result, np.s_[:, : (chunk.stop - chunk.start) // streams])
+            self.metrics.add_streams(position, result, streams, seconds)
+        elif window is None:
             self.metrics.add_epoch((chunk.epoch + 1) * self._epoch - 1, result, goes_on, seconds)
         else:
             terms = self.metrics.add_predictions(window, result)
@@ -211,8 +240,8 @@ class Job:
                 step = earlier * plan.train_end + self._last.steps_in(step)
             report = Report(self.metrics, i)
             record = report.record(step, plan.train_end // self._epoch)
-            record["summary"]["state_bytes"] = programs.bytes_of_one
+            record["summary"] |= programs.costs
             if plan.training.bad_steps == "skip":
                 record["summary"]["skipped_steps"] = int(state.learning.skipped.max())
             model = model_of(plan, self.feed.scalings[i].scaler, at_index(weights, i), state)
-            yield Outcome(seed, as_data(record), model, report.arrays.get("outputs"))
+            yield Outcome(seed, as_data(record), model.save, report.arrays.get("outputs"))

@@ -11,9 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
+from rtlr._util.control_flow import largest
 from rtlr._util.memory import KEEP_LESS, bytes_of, check_fits, check_plan
 from rtlr._util.settings import as_data
 from rtlr._util.trees import Shape, at_index
+from rtlr.analysis.costs import cost_of
 from rtlr.forecast.learners import Outputs, Rates, State, Steps
 from rtlr.forecast.outliers import Peaks
 from rtlr.forecast.series import batch_size_for
@@ -21,9 +23,11 @@ from rtlr.forecast.spec import Spec
 from rtlr.learning.examples import Examples
 from rtlr.learning.offline.epochs import Epochs
 from rtlr.learning.offline.gradients import Objective
+from rtlr.learning.online.state import Output
 from rtlr.network.params import Params
 from rtlr.optimizers.base import as_optimizer
-from rtlr.runner.config.optimizer import optimizer_from, rates_of
+from rtlr.optimizers.trainable import trainable_positions
+from rtlr.runner.config.optimizer import optimizer_from, without_rates
 from rtlr.runner.config.parts import LINEAR_PATH
 from rtlr.runner.plan.plan import Plan
 from rtlr.runner.scoring.metrics import GRADIENT_ERROR
@@ -46,11 +50,15 @@ def sharing_programs() -> Iterator[None]:
         _SHARED.reset(token)
 
 
+def steps_at_once(plan: Plan) -> int:
+    """Those of a chunk of training, in all streams together."""
+    streams = plan.training.streams or 1
+    return max(WINDOW // streams, 16) * streams
+
+
 def programs_of(plan: Plan, spec: Spec, sequences: Shape | None) -> "Programs":
     """Offline, `sequences` is the count and the length of those for training."""
-    settings = plan.settings
-    if rates := rates_of(plan.optimizer_spec):
-        settings = settings | {"optimizer": plan.optimizer_spec | dict.fromkeys(rates, "traced")}
+    settings = plan.settings | {"optimizer": without_rates(plan.optimizer_spec), "budget": None}
     key, shared = json.dumps(as_data([settings, sequences])), _SHARED.get({})
     if key not in shared and len(shared) == _MOST_SHARED:
         del shared[next(iter(shared))]
@@ -63,7 +71,7 @@ def _with_arguments_placed(compiled: jax.stages.Compiled, *arguments: PyTree) ->
 
 
 class Programs:
-    """`init`, `learn`, `predict` and `epoch` are for one seed, and are compiled for a group."""
+    """`init` and each kind of work are for one seed, and are compiled for a group."""
 
     def __init__(self, plan: Plan, spec: Spec, sequences: Shape | None) -> None:
         self._plan, self._spec, self._sequences = plan, spec, sequences
@@ -89,11 +97,29 @@ class Programs:
         )
 
     @cached_property
+    def costs(self) -> dict[str, int]:
+        """One seed's. Operations and updates are counted by the steps of the data."""
+        plan, batch = self._plan, self._plan.training.streams
+        if self._sequences is None:
+            method, every = plan.loop().method, plan.loop().update_every
+        else:
+            epochs, every = self.epochs({}), self._sequences[1]
+            method, batch = epochs.method, epochs.batch_size
+        operations = cost_of(plan.net, method, batch, plan.dtype).operations
+        return {
+            "state_bytes": self.bytes_of_one,
+            "operations": plan.mixture.size * operations // (batch or 1),
+            "parameters": len(trainable_positions(plan.graph)),
+            "update_every": every * (batch or 1),
+        }
+
+    @cached_property
     def reports_gradient_error(self) -> bool:
         if self._sequences is not None:
             return False
         plan, graph = self._plan, self._plan.graph
-        dy = {head: np.zeros(graph.shapes[head], plan.dtype) for head in graph.heads}
+        batch = [plan.training.streams] if plan.training.streams else []
+        dy = {head: np.zeros((*batch, *graph.shapes[head]), plan.dtype) for head in graph.heads}
         diagnose = partial(plan.loop().method.diagnose, plan.net, dy=graph.as_outputs(dy))
         return GRADIENT_ERROR in jax.eval_shape(jax.vmap(diagnose), self.template.learning.trace)
 
@@ -153,7 +179,7 @@ class Programs:
             known = self._spec.learning.peaks
             peaks = Peaks.of({k: len(v) for k, v in known.items()}, known, plan.dtype)
             keys = jax.vmap(jax.random.fold_in, (0, None))(keys, 2)
-            state = learners.init(params, keys, peaks if known else None)
+            state = learners.init(params, keys, peaks if known else None, plan.training.streams)
         else:
             progress = jax.vmap(self.epochs({}).init)(params, keys)
             state = learners.init(params, None).replace(learning=progress)
@@ -181,6 +207,13 @@ class Programs:
 
     def learn(self, state: State, rates: Rates, steps: Steps) -> tuple[State, Outputs]:
         return self._learners.learn(state, rates, steps)
+
+    def streams(
+        self, state: State, rates: Rates, data: Examples, count: Array
+    ) -> tuple[State, Output]:
+        loop = self._plan.loop(at_index(rates, 0)).on(self._learners.backend)
+        learning, output = loop.run(at_index(state.learning, 0), data, steps=largest(count))
+        return state.replace(learning=at_index(learning, None)), output.replace(prediction=None)
 
     def predict(self, state: State, steps: Steps) -> tuple[State, Outputs]:
         return self._learners.predict(state, self.weights(state), steps, self.scoring[1])

@@ -1,6 +1,7 @@
 """One stage of a run's training, for a group of seeds: its data and its programs."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import jax
 import jax.numpy as jnp
@@ -8,11 +9,14 @@ import numpy as np
 from jaxtyping import PyTree
 
 from rtlr._util.memory import bytes_of
-from rtlr.forecast.learners import State
+from rtlr._util.trees import at_index
+from rtlr.forecast.learners import State, Steps
 from rtlr.optimizers.base import as_optimizer
 from rtlr.runner.data.feed import Feed, Window
-from rtlr.runner.jobs.programs import WINDOW, programs_of
+from rtlr.runner.jobs.programs import WINDOW, programs_of, steps_at_once
 from rtlr.runner.plan.plan import Plan
+
+_MOST_VALIDATED = 2**14
 
 
 class Stage:
@@ -24,6 +28,7 @@ class Stage:
         self._sequences: PyTree = (
             None if self.is_online else jax.device_put(self.feed.training_sequences())
         )
+        self._streams = self.feed.training_streams() if plan.training.streams else None
         self.keys = jnp.stack(
             [jnp.stack([_key(seed, start) for start in plan.mixture.starts]) for seed in seeds]
         )
@@ -42,11 +47,34 @@ class Stage:
         if work == "epoch":
             epochs = np.full(len(self.keys), epoch, np.int32)
             return (self._rates, self._sequences, self.keys, epochs), None
+        if self._streams is not None and work == "streams":
+            count, length = self._streams.shape[2], self._streams.shape[1]
+            times = (start + np.arange(0, steps_at_once(self.plan), count)) // count
+            steps = np.full(len(self.keys), (stop - start) // count, np.int32)
+            return (
+                self._rates,
+                at_index(self._streams, np.s_[:, times.clip(max=length - 1)]),
+                steps,
+            ), None
         learns = work == "learn"
         window = self.feed.window(
             start, stop, WINDOW if learns else self.programs.scoring[0], epoch
         )
         return (*[self._rates] * learns, self.feed.steps(window, learns)), window
+
+    @cached_property
+    def validation(self) -> list[tuple[Steps, Window]]:
+        """The start of the validation part, after a run-in from rest."""
+        plan, length = self.plan, self.programs.scoring[0]
+        start, stop = (
+            max(plan.train_end - WINDOW, 0),
+            min(plan.test_start, plan.train_end + _MOST_VALIDATED),
+        )
+        windows = [
+            self.feed.window(t, min(t + length, stop), length) for t in range(start, stop, length)
+        ]
+        windows[0].now.resets[:, 0] = windows[0].due.resets[:, 0] = True
+        return [(self.feed.steps(window, learns=False), window) for window in windows]
 
     def rehearse(self, work: str) -> int:
         """Traces the work. Gives the bytes of the states, and of a chunk's data and outputs."""
@@ -65,7 +93,7 @@ class Stage:
     def steps_in(self, ticks: int) -> int:
         """The steps of data that a learner has seen. Offline, its clock counts minibatches."""
         if self.is_online:
-            return ticks
+            return ticks * (self.plan.training.streams or 1)
         per_epoch = -(-self._sequences.shape[1] // self.programs.epochs({}).batch_size)
         return ticks * self.plan.train_end // per_epoch
 

@@ -18,7 +18,7 @@ import importlib.util
 import site
 import sys
 import sysconfig
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from importlib.machinery import ModuleSpec, PathFinder
@@ -29,6 +29,7 @@ import jax
 import numpy as np
 
 from rtlr._util.settings import Json
+from rtlr.runner.plan.agent_plan import AgentPlan
 from rtlr.runner.plan.plan import Plan
 
 _LIBRARIES = [
@@ -45,17 +46,11 @@ _WRAPPED = ("__wrapped__", "fun", "jvp", "jvps", "fwd", "bwd")
 """Where a library's decorator keeps the user's functions: those of `jit` and custom derivatives."""
 
 
-def own_code(plans: list[Plan]) -> dict[str, str]:
+def own_code(plans: Sequence[Plan | AgentPlan]) -> dict[str, str]:
     """A digest for each of the runs' own classes and functions, by its name."""
     named: dict[str, object] = {}
     for plan in plans:
-        parts = [
-            plan.task,
-            plan.method,
-            *(stage.optimizer for stage in plan.stages),
-            *plan.net.layers.values(),
-        ]
-        named |= {type(part).__qualname__: type(part) for part in _with_settings(parts)}
+        named |= {type(part).__qualname__: type(part) for part in _with_settings(plan.code)}
         named |= _imported(plan.variant.settings)
     return {
         name: hashlib.sha256("\n".join(_Describer().of(code)).encode()).hexdigest()

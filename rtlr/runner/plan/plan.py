@@ -157,6 +157,17 @@ class Plan:
             )
         if training.teacher_forcing == "warmup" and not self.split.warmup:
             raise ConfigError("training.teacher_forcing", '"warmup" expects a data.warmup above 0')
+        if training.streams and (self.mixture.size > 1 or self.parts.name != "in time"):
+            raise ConfigError(
+                "training.batch_size", "online, it expects one learner and one stream to cut up"
+            )
+        if training.streams and training.streams > self.train_end - self.lag:
+            raise ConfigError(
+                "training.batch_size",
+                f"expected at most the {self.train_end - self.lag} training steps",
+            )
+        if training.validation_points and not self.split.validates:
+            raise ConfigError("training.validation_points", "expected a data.validation part")
         if self.mixture.size > 1 and self.training.mode != "online":
             raise ConfigError("mixture", 'expected mode = "online". Offline, set ensemble = true')
 
@@ -223,6 +234,17 @@ class Plan:
     @property
     def learns_test(self) -> bool:
         return self.training.test == "learning"
+
+    @property
+    def validation_points(self) -> int:
+        given = self.training.validation_points
+        return 10 * (self.split.validates and not self.learns_test) if given is None else given
+
+    @property
+    def code(self) -> list[object]:
+        """The objects that may be the user's own."""
+        optimizers = (stage.optimizer for stage in self.stages)
+        return [self.task, self.method, *optimizers, *self.net.layers.values()]
 
     def loop(self, rates: Rates | None = None) -> Loop:
         """`rates` stand in for the optimizer's settings of those names."""

@@ -1,14 +1,27 @@
 """Which point of a grid is chosen, and whether the grid reaches far enough."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from rtlr._util.settings import Json
-from rtlr.runner.config.settings import SECTIONS
+from rtlr.runner.config.settings import ASKING, SECTIONS
 
-_ASKING = ("data", "training.class_weights")
+
+class Goal(NamedTuple):
+    """The columns that runs are compared by and chosen by. Times `sign`, lower is better."""
+
+    score: str
+    validation: str
+    sign: int
+
+
+def goal_of(summary: pd.DataFrame) -> Goal:
+    if "return" in summary:
+        return Goal("return", "validation_return", -1)
+    return Goal("test_loss", "validation_loss", 1)
 
 
 def swept_keys(summary: pd.DataFrame) -> list[str]:
@@ -16,15 +29,16 @@ def swept_keys(summary: pd.DataFrame) -> list[str]:
 
 
 def chosen_in(summary: pd.DataFrame, runs: list[dict[str, Json]]) -> pd.Series:
-    """Of a run's grid points, the one with the lowest median validation loss.
+    """Of a run's grid points, the one with the best median on validation.
 
-    Data settings and class weights change the question, not the answer, so each has its own
-    choice. Without a validation part nothing is chosen, and every point counts.
+    Each question has its own choice. Without a validation part nothing is chosen, and every
+    point counts.
     """
-    medians = summary.groupby("run")["validation_loss"].median()
+    goal = goal_of(summary)
+    medians = goal.sign * summary.groupby("run")[goal.validation].median()
     rivals: dict[str, list[str]] = {}
     for run in runs:
-        question = {key: value for key, value in run["swept"].items() if key.startswith(_ASKING)}
+        question = {key: value for key, value in run["swept"].items() if key.startswith(ASKING)}
         rivals.setdefault(repr((run["name"], question)), []).append(run["run"])
     chosen: list[str] = []
     for labels in rivals.values():
@@ -35,7 +49,7 @@ def chosen_in(summary: pd.DataFrame, runs: list[dict[str, Json]]) -> pd.Series:
 
 def best_in(summary: pd.DataFrame) -> tuple[str, int] | None:
     """The run and seed with the lowest validation loss, if one is finite."""
-    losses = summary["validation_loss"].astype(float)
+    losses = summary.get("validation_loss", pd.Series()).astype(float)
     if not np.isfinite(losses).any():
         return None
     best = summary.loc[losses.idxmin()]
@@ -44,7 +58,7 @@ def best_in(summary: pd.DataFrame) -> tuple[str, int] | None:
 
 def choices_at_an_edge(summary: pd.DataFrame) -> Iterator[str]:
     """In words. Zero is an edge that nothing lies beyond."""
-    keys = [key for key in swept_keys(summary) if not key.startswith(_ASKING)]
+    keys = [key for key in swept_keys(summary) if not key.startswith(ASKING)]
     for name, rows in summary[summary["seed"] >= 0].groupby("name", sort=False):
         for key in keys:
             values = rows[key].dropna().infer_objects()

@@ -17,8 +17,9 @@ FORMAT = 3
 ENSEMBLE = -1
 """The seed under which the mean of a run's seeds is filed."""
 _WRITTEN = re.compile(
-    r"(summary|curves|predictions|scores|network).*\.(csv|png)"
-    r"|(horizons|confusion|test_files)\.csv|(parts|confusion|residuals)\.png|records|models|checkpoints"
+    r"(summary|curves|predictions|scores|network).*\.(csv|png|pdf|svg|md|tex)"
+    r"|(horizons|confusion|test_files|differences)\.csv|(parts|confusion|residuals)\.(png|pdf|svg)"
+    r"|records|models|checkpoints"
 )
 
 

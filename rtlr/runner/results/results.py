@@ -13,18 +13,26 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from rtlr._util import files
-from rtlr._util.checks import check_choice, check_count
+from rtlr._util.checks import check_between, check_choice, check_count
 from rtlr._util.settings import Json
+from rtlr.agents.agent import Agent
+from rtlr.agents.state import AgentState
 from rtlr.forecast.model import Model
-from rtlr.plots import breakdown, comparison, predictions, residuals
-from rtlr.plots.style import literal
-from rtlr.runner.results.choice import best_in, chosen_in, swept_keys
+from rtlr.plots import breakdown, comparison, predictions, residuals, style
+from rtlr.runner.config.settings import variants_of
+from rtlr.runner.plan.agent_plan import AgentPlan
+from rtlr.runner.results.choice import best_in, chosen_in, goal_of, swept_keys
+from rtlr.runner.results.differences import paired_differences, verdict
 from rtlr.runner.results.folder import ENSEMBLE, Folder
+from rtlr.runner.results.table import costs_of, for_a_paper, readable, scores_of, settings_of
 from rtlr.storage.archive import Damaged
+from rtlr.storage.checkpoints import load_state
+from rtlr.tables.markup import as_latex, as_markdown
 from rtlr.tables.spreadsheet import write_csv
 
 _TABLES = ("curve", "predictions", "horizons", "confusion", "overview", "test_files", "inputs")
 _MEAN = " ensemble"
+FORMATS = ("png", "pdf", "svg")
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -33,7 +41,7 @@ class Results:
 
     Attributes:
         summary: a row for each run and seed. Each point of a grid is a run.
-        curves: the loss met while learning, by run, seed and step.
+        curves: the loss or the return met while learning, and any validation loss, by step.
         predictions: the start of the test part, in the data's own units.
         settings: each run's resolved config.
         horizons: with several, the test loss at each, beside the baselines'.
@@ -84,7 +92,24 @@ class Results:
     @property
     def score(self) -> str:
         """The column that tables and pictures show by default."""
-        return "test_nmse" if self.summary["test_nmse"].notna().all() else "test_loss"
+        usual = self.summary.filter(["test_nmse", "test_bits_per_character", "test_bits"])
+        return next(iter(usual.dropna(axis="columns")), goal_of(self.summary).score)
+
+    @property
+    def differences(self) -> pd.DataFrame:
+        """For each pair of chosen runs, the mean of `run` less `against` and its 95% interval.
+
+        It is of the test loss, or of an agent's return, paired by seed.
+        """
+        return paired_differences(self._chosen)
+
+    def agent(self, run: str, seed: int = 0) -> tuple[Agent, AgentState]:
+        """A run's agent and its last state. That imports any modules that the config names."""
+        place = Folder(self.folder)
+        variants = {each.label: each for each in variants_of(place.manifest()["config"])}
+        check_choice("run", run, variants)
+        agent = AgentPlan(variants[run]).agent
+        return agent, load_state(model_path(self, run, seed), agent)
 
     def model(self, run: str, seed: int = 0) -> Model:
         """The network as it was at the end of that run. "RUN ensemble" is the mean of its seeds."""
@@ -107,29 +132,45 @@ class Results:
         return self.model(*best)
 
     def table(self) -> pd.DataFrame:
-        """For each chosen run: medians over all its seeds, and the range of the main score."""
-        runs = self._chosen.groupby("run", sort=False)
-        names = "loss", "nmse", "rmse", "accuracy", "bits_per_character"
-        scores = [f"test_{name}" for name in names if f"test_{name}" in self.summary]
-        scores = [self.score, *(name for name in scores if name != self.score)]
-        table = runs[scores].median()
-        table.insert(1, "lowest", runs[self.score].min())
-        table.insert(2, "highest", runs[self.score].max())
-        table = table.dropna(axis="columns", how="all")
-        table.insert(0, "seeds ok", runs["status"].agg(lambda s: f"{(s == 'ok').sum()}/{len(s)}"))
-        table, beaten = table.assign(seconds=runs["run_seconds"].median()), self._beaten
-        return table.assign(**{"loses to": beaten}) if any(beaten.values()) else table
+        """A row for each chosen run, with its scores, its costs and the settings that differ.
+
+        `mean`, `low` and `high` are the main score's mean over the seeds and its 95% interval.
+        `lowest` and `highest` are its range, and the columns that name a score are medians.
+        """
+        table = scores_of(self._chosen, self.score)
+        return table.join(costs_of(self._chosen)).join(self._differing)
 
     def plot_curves(
-        self, x: Literal["step", "seconds"] = "step", points: int = 25, ax: Axes | None = None
+        self,
+        x: Literal["step", "seconds"] = "step",
+        points: int = 25,
+        ax: Axes | None = None,
+        *,
+        validation: bool = False,
     ) -> Figure:
-        """The chosen runs' learning curves: the median, and the range over the seeds.
+        """The chosen runs' learning curves: the mean over the seeds, and its 95% interval.
 
-        Fewer `points`, of the 100 that are recorded, make a smoother curve.
+        Fewer `points`, of the 100 that are recorded, make a smoother curve. With `validation`, it
+        is the loss on that part.
         """
         check_count("points", points)
         check_choice("x", x, ("step", "seconds"))
-        return comparison.plot_curves(self.curves, self._chosen.query("seed >= 0"), x, points, ax)
+        curves, y = self.curves, "return" if "return" in self.curves else "loss"
+        label = f"{y} while learning"
+        if validation:
+            if "validation_loss" not in curves:
+                raise ValueError("validation: expected runs with training.validation_points")
+            curves = curves.assign(loss=curves["validation_loss"], count=1).dropna(subset="loss")
+            label, points = "validation loss", len(curves)
+        curves, score = curves.rename(columns={y: "loss"}), "test_loss"
+        if self.score.startswith("test_bits"):
+            curves["loss"], label, score = (
+                curves["loss"] / np.log(2),
+                f"{label}, in bits",
+                self.score,
+            )
+        runs = self._chosen[self._chosen["run"].isin(curves["run"])].query("seed >= 0")
+        return comparison.plot_curves(curves, runs, x, points, ax, label, score)
 
     def plot_scores(
         self, by: str | None = None, score: str | None = None, ax: Axes | None = None
@@ -138,13 +179,15 @@ class Results:
 
         Against a setting, the score is by default the validation loss, which made the choice.
         """
-        is_validated = by in self._swept and self.summary["validation_loss"].notna().any()
-        score = score or ("validation_loss" if is_validated else self.score)
+        validation = goal_of(self.summary).validation
+        is_chosen = by in self._swept and not str(by).startswith("budget")
+        is_validated = is_chosen and self.summary[validation].notna().any()
+        score = score or (validation if is_validated else self.score)
         numeric = self.summary.select_dtypes("number").columns
         check_choice("score", score, numeric)
         if by is None:
             return comparison.plot_scores(self._chosen, score, ax)
-        costs = ("run_seconds", "state_bytes")
+        costs = list(self.summary.filter(list(comparison.COSTS)))
         check_choice("by", by, [*self._swept, *costs])
         if by in costs:
             return comparison.plot_costs(self._chosen, by, score, ax)
@@ -158,6 +201,8 @@ class Results:
         ax: Axes | None = None,
     ) -> Figure:
         """The first target column over the first test steps, for one run or all chosen ones."""
+        if self.predictions.empty:
+            raise ValueError("plot_predictions: expected runs on data, got those of agents")
         seed = int(self.predictions["seed"].iloc[0]) if seed is None else seed
         check_choice("seed", seed, self.predictions["seed"].unique())
         check_choice("run", run, [None, *self.summary["run"].unique()])
@@ -193,7 +238,9 @@ class Results:
         )
         inputs = inputs.dropna(axis="columns", how="all").rename(columns=lambda name: name[6:])
         figure = residuals.plot_residuals(rows["prediction"], rows["target"], inputs)
-        figure.suptitle(literal(f"{rows['column'].iloc[0]} in the test part: {run}, seed {seed}"))
+        figure.suptitle(
+            style.literal(f"{rows['column'].iloc[0]} in the test part: {run}, seed {seed}")
+        )
         return figure
 
     def plot_horizons(self, ax: Axes | None = None) -> Figure:
@@ -218,21 +265,42 @@ class Results:
         best = runs.sort_values(["chosen", "test_loss"], ascending=[False, True]).index[0]
         return table[table["run"] == best]
 
-    def write(self) -> None:
-        """Writes the tables as CSV and the pictures as PNG. This is `rtlr plot`."""
-        for name in ("summary", "curves", "predictions"):
+    def write(self, format: str = "png", width: float | None = None) -> None:
+        """Writes the tables as CSV, Markdown and LaTeX, and the pictures. This is `rtlr plot`.
+
+        Args:
+            format: "png", "pdf" or "svg".
+            width: of a picture, in inches. By default a PDF or SVG fits a paper's column.
+        """
+        check_choice("format", format, FORMATS)
+        if width is not None:
+            check_between("width", width, 2, 50)
+        for name in ("summary", "curves", "differences"):
             write_csv(self.folder / f"{name}.csv", getattr(self, name))
-        for name in ("horizons", "confusion", "test_files"):
+        for name in ("predictions", "horizons", "confusion", "test_files"):
             if len(getattr(self, name)):
                 write_csv(self.folder / f"{name}.csv", getattr(self, name))
+        text = for_a_paper(self.table(), self._differing, self.score)
+        files.write_text(self.folder / "summary.md", as_markdown(text))
+        files.write_text(self.folder / "summary.tex", as_latex(text))
+        with style.for_print(width or (None if format == "png" else style.COLUMN)):
+            for name, figure in self._pictures().items():
+                files.write_figure(self.folder / f"{name}.{format}", figure)
+
+    def _pictures(self) -> dict[str, Figure]:
         pictures = {
             "curves": self.plot_curves(),
             "curves-by-seconds": self.plot_curves("seconds"),
             "scores": self.plot_scores(),
             "scores-by-seconds": self.plot_scores("run_seconds"),
             "scores-by-memory": self.plot_scores("state_bytes"),
-            "predictions": self.plot_predictions(),
         }
+        if "operations" in self.summary:
+            pictures["scores-by-operations"] = self.plot_scores("operations")
+        if "validation_loss" in self.curves:
+            pictures["curves-of-validation"] = self.plot_curves(validation=True)
+        if len(self.predictions):
+            pictures["predictions"] = self.plot_predictions()
         if len(self._overview):
             pictures["parts"] = self.plot_parts()
         if len(self._inputs):
@@ -248,8 +316,7 @@ class Results:
             )
         for key in self._swept:
             pictures[f"scores-by-{re.sub(r'[^A-Za-z0-9_]+', '-', key)}"] = self.plot_scores(key)
-        for name, figure in pictures.items():
-            files.write_figure(self.folder / f"{name}.png", figure)
+        return pictures
 
     @property
     def _chosen(self) -> pd.DataFrame:
@@ -260,22 +327,22 @@ class Results:
         return swept_keys(self.summary)
 
     @property
-    def _beaten(self) -> dict[str, str]:
-        """For each chosen run, the baselines that do better than its median."""
-        medians = self._chosen.groupby("run", sort=False).median(numeric_only=True)
-        measure = self.score.removeprefix("test")
-        return {
-            run: " and ".join(
-                name
-                for prefix, name in comparison.BASELINES.items()
-                if own.get(prefix + measure, np.nan) < own[self.score]
-            )
-            for run, own in medians.iterrows()
-        }
+    def _differing(self) -> pd.DataFrame:
+        ensembles = {run + _MEAN: each for run, each in self.settings.items()}
+        return settings_of(self._chosen, ensembles | self.settings)
 
     def __repr__(self) -> str:
-        lines = [self.table().reset_index().to_string(index=False, float_format="{:.4g}".format)]
-        lines.append("Medians over the seeds, a diverged one counting as the worst.")
+        def text(table: pd.DataFrame, number: str) -> str:
+            return table.reset_index().to_string(index=False, float_format=number.format)
+
+        chosen, differing = self._chosen, self._differing
+        lines = [
+            text(scores_of(chosen, self.score), "{:.4g}"),
+            f"The mean {self.score} has its 95% interval from low to high. The other scores are "
+            "medians.\n",
+            text(differing.join(readable(costs_of(chosen))), "{:.10g}") + "\n",
+            *filter(None, [verdict(chosen, list(differing))]),
+        ]
         for name, value in comparison.guides(self._chosen, self.score).items():
             lines.append(f"{name.capitalize()}: {self.score} {value:.4g}")
         if best := best_in(self.summary):

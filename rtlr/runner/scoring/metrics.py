@@ -5,6 +5,7 @@ from jaxtyping import PyTree
 
 from rtlr.forecast.learners import Outputs
 from rtlr.learning.offline import scores
+from rtlr.learning.online.state import Output
 from rtlr.runner.data.feed import Feed, Window
 from rtlr.runner.plan.plan import Plan
 from rtlr.runner.scoring import predictions
@@ -65,6 +66,8 @@ class Metrics:
         if plan.facts.one_decision:
             heads = [head for head, port in self.ports.items() if port.is_classes]
             self.arrays["votes"] = {head: no_votes(seeds, plan.graph.size(head)) for head in heads}
+        if plan.validation_points:
+            self.arrays["validation_curve"] = np.full((seeds, points), np.nan)
         if with_gradient_error:
             self.arrays[GRADIENT_ERROR] = np.zeros((seeds, points, 2))
 
@@ -74,6 +77,28 @@ class Metrics:
         """Each seed's loss, which is that of all heads, counts as an error of the first, or not."""
         terms = np.stack([counts, np.where(counts, losses, 0)], axis=-1)[:, None]
         self.add_to_curve(position, {self.plan.graph.supervised[0]: terms}, seconds)
+
+    def add_streams(self, position: int, output: Output, streams: int, seconds: float) -> None:
+        """As for an epoch, but by step. Each stands for one step of the data in every stream."""
+        counts = np.asarray(output.count)
+        terms = np.stack([counts, np.where(counts, counts * output.loss, 0)], axis=-1) / streams
+        self.add_to_curve(
+            position, {self.plan.graph.supervised[0]: terms.repeat(streams, 1)}, seconds
+        )
+        if (errors := output.diagnostics.get(GRADIENT_ERROR)) is not None:
+            self.add_gradient_errors(position, np.repeat(errors, streams, axis=1))
+
+    def add_validation(self, position: int, results: list[tuple[Window, Outputs]]) -> None:
+        """Scores one pass over the validation part, with the weights of that time."""
+        curve, loss = self.arrays["validation_curve"], 0
+        for head in self.ports:
+            sums = np.zeros((len(curve), 4))
+            for window, outputs in results:
+                terms = self.terms(head, *self._in_scores(head, window, outputs)[:2])
+                sums += terms[:, self._is_validation(window)].sum(axis=(1, 2))
+            counts, errors = sums.T[:2]
+            loss += errors / np.where(counts > 0, counts, np.nan)
+        curve[:, position * curve.shape[1] // self.span] = np.where(np.isnan(errors), np.inf, loss)
 
     def add_to_curve(self, position: int, by_head: dict[str, np.ndarray], seconds: float) -> None:
         """Takes counts and errors, as (seeds, steps, 2), for steps that took `seconds` together."""
@@ -95,19 +120,13 @@ class Metrics:
     def add_predictions(self, window: Window, outputs: Outputs) -> dict[str, np.ndarray]:
         """Scores the held-out steps among these. Gives each step's count and error, by head."""
         plan, steps, curves = self.plan, np.arange(window.start, window.stop), {}
-        # The last validation targets arrive after the first test forecast, so they choose nothing.
-        validation = (steps >= plan.train_end) & (plan.parts.known_at(steps) <= plan.test_start)
+        validation = self._is_validation(window)
         test, places = steps >= plan.scored_from, steps - plan.scored_from
         shown = np.flatnonzero((places >= 0) & (places < predictions.STEPS))
         for head, port in self.ports.items():
-            ys, values = (v[head][:, : len(steps)] for v in (outputs.forecasts, window.now.values))
+            ys, values, widths = self._in_scores(head, window, outputs)
             if "outputs" in self.arrays:
-                self.arrays["outputs"][head][:, steps] = ys
-            widths = outputs.widths.get(head)
-            if head in window.now.anchors:
-                ratio = np.stack([each.ratios[head] for each in self.feed.scalings])[:, None]
-                ys = ys * ratio + window.now.anchors[head][:, : len(steps)]
-                widths = None if widths is None else widths * ratio
+                self.arrays["outputs"][head][:, steps] = outputs.forecasts[head][:, : len(steps)]
             arrays, terms = self.arrays["heads"][head], self.terms(head, ys, values)
             if votes := self.arrays.get("votes", {}).get(head):
                 is_cut = np.isin(steps, (plan.train_end, plan.scored_from))
@@ -133,6 +152,21 @@ class Metrics:
                 np.add.at(self.arrays["confusion"][head], (at[0], values[at], ys[at].argmax(-1)), 1)
             curves[head] = terms[..., :2].sum(axis=2)
         return curves
+
+    def _is_validation(self, window: Window) -> np.ndarray:
+        """Its last targets arrive after the first test forecast, so they choose nothing."""
+        plan, steps = self.plan, np.arange(window.start, window.stop)
+        return (steps >= plan.train_end) & (plan.parts.known_at(steps) <= plan.test_start)
+
+    def _in_scores(self, head: str, window: Window, outputs: Outputs) -> PyTree:
+        """A head's forecasts, their targets and their bands' widths, in the units of the scores."""
+        count, widths = window.stop - window.start, outputs.widths.get(head)
+        ys, values = (v[head][:, :count] for v in (outputs.forecasts, window.now.values))
+        if head in window.now.anchors:
+            ratio = np.stack([each.ratios[head] for each in self.feed.scalings])[:, None]
+            ys = ys * ratio + window.now.anchors[head][:, :count]
+            widths = None if widths is None else widths * ratio
+        return ys, values, widths
 
     def terms(self, head: str, ys: np.ndarray, values: np.ndarray) -> np.ndarray:
         targets = self.feed.targets({head: values}, np.float64)[head]

@@ -38,6 +38,8 @@ class Report:
             counts, errors = self.arrays[GRADIENT_ERROR].T
             curve[GRADIENT_ERROR] = errors / np.where(counts > 0, counts, np.nan)
             summary[GRADIENT_ERROR] = np.fmax.reduce(curve[GRADIENT_ERROR])
+        if "validation_curve" in self.arrays:
+            curve["validation_loss"] = self.arrays["validation_curve"]
         others = {
             "horizons": self._by_horizon(sums),
             "confusion": self._confusion(),
@@ -127,9 +129,10 @@ class Report:
             }
             for part in ("test", "validation")[: 1 + plan.split.validates]:
                 scored[part] |= scores.of_heads(worst, plan.loss, len(worst) > 1)
-        if plan.facts.is_text and not plan.losses.class_weights:
+        if set(plan.loss.values()) == {"cross_entropy"} and not plan.losses.class_weights:
+            name = "bits_per_character" if plan.facts.is_text else "bits"
             for each in (scored["test"], scored["validation"]):
-                each["bits_per_character"] = each["loss"] / len(self.ports) / np.log(2)
+                each[name] = each["loss"] / len(self.ports) / np.log(2)
         optimum = plan.facts.optimum
         is_the_tasks_loss = [self.scalings[head] for head in self.ports] == [None]
         return {
@@ -151,7 +154,7 @@ class Report:
         if diverged_at >= 0:
             losses[ends > diverged_at] = np.inf
         seconds = self.arrays["curve_seconds"] / len(self.feed.seeds)
-        count = count if self.plan.losses.class_weights else count.astype(int)
+        count = count if self.plan.losses.class_weights else count.round().astype(int)
         return {"step": ends, "seconds": seconds, "loss": losses, "count": count}
 
     def _predictions(self) -> dict[str, Json]:
