@@ -69,3 +69,28 @@ def test_from_torch_refuses_what_it_does_not_cover(example, kind, options, messa
     names = example("torch")
     with pytest.raises(ValueError, match=message):
         names["from_torch"](getattr(names["torch"].nn, kind)(3, 5, **options))
+
+
+def test_an_agent_learns_in_gymnax_on_several_seeds_at_once(tmp_path):
+    config = {
+        "seeds": 2,
+        "environment": {"kind": "Gymnax", "name": "MemoryChain-bsuite", "memory_length": 3},
+        "network": {
+            "layers": {"x": "Input", "h": {"kind": "RTU", "size": 8}, "pi": "Dense", "v": "Dense"},
+            "connections": [["x", "h"], ["h", "pi"], ["h", "v"]],
+        },
+        "method": "RTRL",
+        "optimizer": {"kind": "rmsprop", "learning_rate": 3e-3},
+        "training": {"steps": 8000},
+    }
+    summary = rtlr.run_experiment(config, tmp_path, progress=False).summary
+    assert list(summary["episodes"]) == [2000, 2000] and summary["return"].min() > 0.8
+
+
+def test_gymnax_truncates_and_takes_continuous_actions():
+    layers = {"x": rtlr.Input(3), "pi": rtlr.Dense(2), "v": rtlr.Dense(1)}
+    net = rtlr.Network(layers, [("x", "pi"), ("x", "v")], outputs=("pi", "v"))
+    agent = rtlr.ActorCritic(net, rtlr.RTRL(), continuous=True)
+    world = rtlr.Gymnax("Pendulum-v1", max_steps_in_episode=5)
+    _, seen = agent.run(agent.init(net.init(jax.random.key(0))), world, 12)
+    assert np.flatnonzero(seen.ended).tolist() == [4, 9] and (seen.returns < 0).all()

@@ -1,7 +1,9 @@
+import jax
 import pytest
 
 from rtlr.cli import main
 from rtlr.runner.config import settings as configs
+from rtlr.runner.config.optimizer import optimizer_from
 
 
 @pytest.mark.parametrize(
@@ -75,3 +77,11 @@ def test_runs_merge_and_grids_multiply():
     }
     fixed = configs.variants_of(configs.with_overrides(config, {"optimizer.learning_rate": 9}))
     assert [variant.settings["optimizer"]["learning_rate"] for variant in fixed] == [9, 9, 4]
+
+
+def test_a_schedule_may_miss_zero_by_rounding():
+    rate = {"kind": "linear_schedule", "init_value": 3e-4, "end_value": 0}
+    with jax.enable_x64(False):
+        assert optimizer_from(
+            {"kind": "sgd", "learning_rate": rate | {"transition_steps": 516_000}}
+        )

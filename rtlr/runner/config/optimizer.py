@@ -196,7 +196,9 @@ def schedule_from(name: str, spec: Json, path: str, limits: Range) -> optax.Sche
     with jax.core.eval_context():  # An optimizer with traced rates is made inside a trace.
         schedule = build(spec, _SCHEDULES, path, _schedule_argument)
         with at(path):
-            values = np.asarray(jax.jit(jax.vmap(schedule))(_UPDATES), float)
+            values = np.array(jax.jit(jax.vmap(schedule))(_UPDATES), float)
+    rounding = 1e-6 * np.max(values[:1000], where=np.isfinite(values[:1000]), initial=0)
+    values[(values < 0) & (values > -rounding)] = 0  # One that ends at 0 may just miss it.
     for update, value in zip(_UPDATES, values, strict=True):
         try:
             # One that grows overflows in the end, long after any run.

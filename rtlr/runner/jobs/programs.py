@@ -211,7 +211,7 @@ class Programs:
     def streams(
         self, state: State, rates: Rates, data: Examples, count: Array
     ) -> tuple[State, Output]:
-        loop = self._plan.loop(at_index(rates, 0)).on(self._learners.backend)
+        loop = self._plan.loop(at_index(rates, 0), self._learners.backend)
         learning, output = loop.run(at_index(state.learning, 0), data, steps=largest(count))
         return state.replace(learning=at_index(learning, None)), output.replace(prediction=None)
 

@@ -246,12 +246,20 @@ class Plan:
         optimizers = (stage.optimizer for stage in self.stages)
         return [self.task, self.method, *optimizers, *self.net.layers.values()]
 
-    def loop(self, rates: Rates | None = None) -> Loop:
+    def loop(self, rates: Rates | None = None, backend: Backend = "xla") -> Loop:
         """`rates` stand in for the optimizer's settings of those names."""
         optimizer = optimizer_from(self.optimizer_spec, rates) if rates else self.optimizer
         limit = self.training.limit if self.training.bad_steps == "skip" else None
         every = self.training.update_every
-        return Loop(self.net, self.method, optimizer, self.losses, every, skips_beyond=limit)
+        return Loop(
+            self.net,
+            self.method,
+            optimizer,
+            self.losses,
+            every,
+            skips_beyond=limit,
+            backend=backend,
+        )
 
     def learners(self, members: int) -> Learners:
         """A forecast of numbers gets a band, and several learners a mixture."""
