@@ -76,7 +76,7 @@ def plot_parts(
     overview, run = _with_places(overview), overview["run"].iloc[0]
     rows, colour = _with_places(_first_output(rows)), looks(summary)[run]["color"]
     handles: dict[str, Artist] = {}
-    (handles["target"],) = ax.plot(overview["place"], overview["target"], c="#777777", lw=1)
+    (handles["target"],) = ax.plot(overview["place"], overview["target"], c="#AAAAAA", lw=1)
     ax.margins(y=0.12)
     limits = ax.get_ylim()
     (handles[f"{run} "],) = ax.plot(rows["place"], rows["prediction"], c=colour, lw=0.8)

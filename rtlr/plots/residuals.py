@@ -36,7 +36,7 @@ def plot_residuals(
     ys, wanted = ys[:, 0].clip(-1e30, 1e30), wanted[:, 0]
     if (count := np.isfinite(residual := wanted - ys).sum()) < _FEWEST:
         raise ValueError(f"expected {_FEWEST} or more steps with a finite residual, got {count}")
-    figure = style.new_figure((10, 6), panels=3)
+    figure = style.new_figure((10, 6))
     axes = figure.subplot_mosaic([["time"] * 3, ["spectrum", "itself", "inputs"]])
     for ax in axes.values():
         style.axes(ax)

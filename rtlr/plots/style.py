@@ -64,10 +64,10 @@ def for_print(width: float | None) -> Iterator[None]:
         _WIDTH.reset(token)
 
 
-def new_figure(size: tuple[float, float], panels: int = 1) -> Figure:
-    """`panels` is how many lie side by side. In print, several span two columns."""
+def new_figure(size: tuple[float, float]) -> Figure:
+    """In print, one that is meant to be 10 inches wide or more spans two columns."""
     if width := _WIDTH.get():
-        width *= 2 if panels > 1 and width < 2 * COLUMN else 1
+        width *= 2 if size[0] >= 10 and width < 2 * COLUMN else 1
         size = width, max(0.6 * size[1], size[1] * width / size[0])
     return NotebookFigure(figsize=size, dpi=300 if width else 150, layout="constrained")
 
@@ -110,15 +110,20 @@ def legend(ax: Axes, handles: Sequence[Any], labels: Sequence[str]) -> None:
         box = figure.legend(
             handles, blank, loc="outside lower center", ncols=columns, frameon=False
         )
-        lines = sum(label.count("\n") + 1 for label in labels)
-        figure.set_figheight(figure.get_figheight() + 0.14 * -(-lines // columns))
+        figure.set_figheight(figure.get_figheight() + 0.14 * -(-_lines_in(labels) // columns))
     else:
         box = ax.legend(
             handles, blank, loc="upper left", bbox_to_anchor=(1, 1), frameon=False, handlelength=3.2
         )
+        if isinstance(figure, NotebookFigure):
+            figure.set_figheight(max(figure.get_figheight(), 0.8 + 0.19 * _lines_in(labels)))
     # Set afterwards, since a label that starts with an underscore may be left out.
     for text, label in zip(box.get_texts(), labels, strict=True):
         text.set(text=literal(label), fontsize="small")
+
+
+def _lines_in(labels: Sequence[str]) -> int:
+    return sum(label.count("\n") + 1 for label in labels)
 
 
 def uncover(lines: Sequence[Line2D]) -> None:

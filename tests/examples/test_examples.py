@@ -60,6 +60,7 @@ def test_the_config_in_the_manual_runs(tmp_path):
 SHORTER = {
     "deep_copy_full": {"data.steps": 960, "network.layers.h.depth": 1},
     "ett": {"data.validation_from": 60, "data.test_from": 100, "data.test_until": 139},
+    "bits_and_memory": {"budget.memory": 2000},
     "emps": {"data.inputs": ["uEst"], "data.targets": ["yEst"], "training.stages.1.epochs": 2},
     "evidence": {"data.cues": 1, "data.delay": 10, "data.steps": 6000},
 }

@@ -29,21 +29,21 @@ def swept_keys(summary: pd.DataFrame) -> list[str]:
 
 
 def chosen_in(summary: pd.DataFrame, runs: list[dict[str, Json]]) -> pd.Series:
-    """Of a run's grid points, the one with the best median on validation.
+    """Of a run's grid points, the one with the best median on validation, and then mean.
 
     Each question has its own choice. Without a validation part nothing is chosen, and every
     point counts.
     """
     goal = goal_of(summary)
-    medians = goal.sign * summary.groupby("run")[goal.validation].median()
+    middles = goal.sign * summary.groupby("run")[goal.validation].agg(["median", "mean"])
     rivals: dict[str, list[str]] = {}
     for run in runs:
         question = {key: value for key, value in run["swept"].items() if key.startswith(ASKING)}
         rivals.setdefault(repr((run["name"], question)), []).append(run["run"])
     chosen: list[str] = []
     for labels in rivals.values():
-        scores = medians[labels].dropna()
-        chosen += [scores.index[np.argmin(scores)]] if len(scores) else labels
+        scores = middles.loc[labels].dropna().sort_values(["median", "mean"], kind="stable")
+        chosen += list(scores.index[:1]) or labels
     return summary["run"].isin(chosen)
 
 

@@ -40,8 +40,9 @@ def verdict(chosen: pd.DataFrame, differing: Sequence[str]) -> str:
     unclear = own[~((own["low"] > 0) | (own["high"] < 0))]
     if unclear.empty:
         return f"The winner is {first}: each 95% interval of its paired differences leaves out 0."
-    rivals = "; ".join(unclear["against"].where(unclear["run"] == first, unclear["run"]))
-    return f"No winner is named, since these seeds cannot tell {first} from {rivals}."
+    rivals = list(unclear["against"].where(unclear["run"] == first, unclear["run"]))
+    named = " or ".join(rivals) if len(rivals) < 3 else f"{len(rivals)} other runs"
+    return f"No winner is named, since these seeds cannot tell {first} from {named}."
 
 
 def differing_settings(settings: Sequence[dict[str, Json]]) -> dict[str, list[str]]:

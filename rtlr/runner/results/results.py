@@ -314,7 +314,7 @@ class Results:
             pictures["curves-of-gradient-error"] = comparison.plot_gradient_errors(
                 self.curves, self.summary
             )
-        for key in self._swept:
+        for key in (key for key in self._swept if not key.startswith("budget")):
             pictures[f"scores-by-{re.sub(r'[^A-Za-z0-9_]+', '-', key)}"] = self.plot_scores(key)
         return pictures
 
