@@ -16,6 +16,7 @@ from rtlr.agents.algorithm import Heads, Rule
 from rtlr.agents.policies import Gaussian, Softmax
 from rtlr.agents.state import Choice
 from rtlr.methods.base import Method
+from rtlr.native.backend import Backend
 from rtlr.network.network import Network
 from rtlr.optimizers.obgd import ObGD
 
@@ -66,12 +67,15 @@ class ActorCritic(Agent):
         value: str = "v",
         continuous: bool = False,
         entropy: float = 0.01,
+        discount: float = 0.99,
+        trace_decay: float = 0.8,
+        backend: Backend = "auto",
         **options: Unpack[Options],
     ) -> None:
         check_between("entropy", entropy, 0, float("inf"), "[)")
         checks.check_actor_and_critic(net, policy, value, continuous)
         rule = _Rule(policy, value, bool(continuous), float(entropy))
-        super().__init__(net, method, optimizer, rule, **options)
+        super().__init__(net, method, optimizer, rule, discount, trace_decay, backend, **options)
 
 
 @dataclass(frozen=True)

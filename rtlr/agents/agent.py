@@ -34,15 +34,12 @@ OBGD = ObGD()
 
 
 class Options(TypedDict, total=False):
-    """The keywords of `Agent`."""
+    """The keywords of `Agent` that say what its network is fed."""
 
-    discount: float
-    trace_decay: float
     normalise_observations: bool
     normalise_rewards: bool
     previous_action: str | None
     previous_reward: str | None
-    backend: Backend
 
 
 class Agent(Static):
@@ -69,14 +66,14 @@ class Agent(Static):
         method: Method,
         optimizer: ObGD | optax.GradientTransformation,
         rule: Rule,
+        discount: float,
+        trace_decay: float,
+        backend: Backend,
         *,
-        discount: float = 0.99,
-        trace_decay: float = 0.8,
         normalise_observations: bool = False,
         normalise_rewards: bool = False,
         previous_action: str | None = None,
         previous_reward: str | None = None,
-        backend: Backend = "auto",
     ) -> None:
         check_backend(backend)
         check_between("discount", discount, 0, 1)

@@ -15,6 +15,7 @@ from rtlr.agents.agent import OBGD, Agent, Options
 from rtlr.agents.algorithm import Heads, Rule
 from rtlr.agents.state import Choice
 from rtlr.methods.base import Method
+from rtlr.native.backend import Backend
 from rtlr.network.network import Network
 from rtlr.optimizers.obgd import ObGD
 
@@ -53,12 +54,15 @@ class QLambda(Agent):
         *,
         value: str | None = None,
         epsilon: optax.ScalarOrSchedule = 0.05,
+        discount: float = 0.99,
+        trace_decay: float = 0.8,
+        backend: Backend = "auto",
         **options: Unpack[Options],
     ) -> None:
         if not callable(epsilon):
             check_between("epsilon", epsilon, 0, 1)
         rule = _Rule(checks.head_of_values(net, value), epsilon)
-        super().__init__(net, method, optimizer, rule, **options)
+        super().__init__(net, method, optimizer, rule, discount, trace_decay, backend, **options)
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ from rtlr.runner.config.optimizer import optimizer_from
         ),
         ("grid.optimizer.learning_rate=0.1", "expected a list"),
         ("training.test=frozn", "training.test: unknown value 'frozn'. Did you mean 'frozen'?"),
-        ("training.batch_size=4", 'batch_size expects mode = "offline"'),
+        ("training.sequence_length=4", 'sequence_length expects mode = "offline"'),
         ("data.file=nowhere.csv", "data.file: [Errno 2] No such file"),
         ("data.targets=['levle']", "unknown column 'levle'. Did you mean 'level'?"),
         ("data.validaton=0.1", "Did you mean 'validation'?"),

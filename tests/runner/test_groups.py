@@ -51,7 +51,7 @@ def test_a_group_is_halved_to_its_room_or_as_it_was(tmp_path, monkeypatch, room,
     def job(plan, seeds):
         return SimpleNamespace(run=lambda *arguments: [len(seeds)])
 
-    monkeypatch.setattr(execution, "Job", job)
+    monkeypatch.setattr(execution, "job_of", job)
     (tmp_path / f"{checkpoint}.npz").touch()
     work = Work(None, [0, 1, 2, 3], tmp_path / "group.npz", bytes_of_seed=1)
     assert execution._in_groups_that_fit(work, room, 0, None) == sizes
