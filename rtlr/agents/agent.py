@@ -111,7 +111,7 @@ class Agent(Static):
 
         The network starts from rest if `learn` was told that the episode ended, or if `reset` is
         true. To watch an agent without changing it, call only this. It then
-        keeps its statistics, and its `previous_reward`, as they are.
+        keeps its statistics as they are, and any `previous_reward` is 0.
         """
         state = checks.checked_state(state)
         observation = checks.as_observation(

@@ -36,7 +36,7 @@ class Statistics(Struct):
         observations: by input, of those that the agent has learned from.
         awaited: the same with the newest observation. They count once that is learned from.
         returns: of `discounted`, the episode's rewards in a sum where older ones fade.
-        reward: the last one, as it was learned from.
+        reward: the last one, as it was learned from. It is 0 until it is known.
     """
 
     observations: dict[str, Moments]
@@ -89,7 +89,8 @@ class Preprocessing:
         if self.previous_reward and old.reward is not None:
             inputs[self.previous_reward] = jnp.where(reset, 0, old.reward)[None]
         discounted = None if old.discounted is None else jnp.where(reset, 0, old.discounted)
-        return old.replace(awaited=awaited, discounted=discounted), inputs
+        unknown = None if old.reward is None else jnp.zeros_like(old.reward)
+        return old.replace(awaited=awaited, discounted=discounted, reward=unknown), inputs
 
     def reward(
         self, old: Statistics, reward: Numbers, discount: float

@@ -32,6 +32,8 @@ def compare_runs(
     """`rtlr compare`. Each run takes part with the first point of its grid, on the first seed."""
     check_count("steps", steps)
     loaded = load(config, overrides)
+    if "environment" in loaded.settings:
+        raise ValueError("expected a config with data, got one of agents. Use `rtlr run`")
     first = {variant.name: variant for variant in reversed(variants_of(loaded.settings))}
     names = list(loaded.settings.get("runs") or first)
     check_choice("run", run or names[0], names)

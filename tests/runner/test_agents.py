@@ -83,6 +83,12 @@ def test_a_sweep_on_gymnasium_is_chosen_by_other_seeds(tmp_path):
     )
 
 
+@pytest.mark.slow
+def test_a_run_in_which_no_episode_ends_says_so(tmp_path):
+    results = rtlr.run_experiment(CONFIG, tmp_path, {"training.steps": 3}, progress=False)
+    assert "seed 0: no episode ended" in repr(results)
+
+
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [

@@ -12,7 +12,7 @@ from rtlr._util.intervals import interval_of
 from rtlr.cli import main
 from rtlr.runner.config.settings import load, variants_of
 from rtlr.runner.jobs.budget import within_budgets
-from rtlr.runner.results.differences import paired_differences, verdict
+from rtlr.runner.results.differences import differing_settings, paired_differences, verdict
 from rtlr.tables.markup import as_latex, as_markdown
 from tests.cases import assert_close
 
@@ -65,7 +65,9 @@ def test_the_intervals_cover_a_known_difference_95_times_in_100(seeds):
         (summary_of("return", a=[1, 5, 9], b=[1.5, 5.4, 9.6]), [], "The winner is b:"),
         (summary_of(a=[1, 5, 9], b=[1.5, 4.9, 9.6], c=[2, 6, 10]), [], "cannot tell a from b."),
         (summary_of(a=[1, 5, 9], b=[1, 5, 9]), [], "cannot tell a from b."),
-        (summary_of(a=[1, 5, 9], b=[2, 6, np.inf]), [], "cannot tell a from b."),
+        (summary_of(a=[1, 5, 9], b=[2, 6, np.inf]), [], "diverged"),
+        (summary_of(a=[2, 6, np.inf], b=[1, 5, np.inf]), [], "diverged"),
+        (summary_of(a=[2, 3.01, 4], b=[1, 2, 3.02, 30]), [], "some seeds have no score"),
         (summary_of(a=[1], b=[2]), [], "two or more seeds"),
         (summary_of(a=[1, 5], b=[2, 6]), ["data.horizon"], "not scored on the same thing"),
     ],
@@ -103,6 +105,8 @@ def test_a_folder_says_how_its_runs_differ_and_what_they_cost(tmp_path):
     last = results.curves.dropna(subset="validation_loss").groupby(["run", "seed"], sort=False)
     assert set(last.size()) == {3}
     assert_close(last["validation_loss"].last().to_numpy(), summary["validation_loss"], 5e-3)
+    (tmp_path / "records/window-seed0.json").unlink()
+    assert rtlr.Results.load(tmp_path).table()["seeds ok"]["window"] == "2/3"
     assert main(["plot", str(tmp_path), "--format", "svg"]) == 0
     assert 'width="237.6pt"' in (tmp_path / "curves-of-validation.svg").read_text()
     assert main(["plot", str(tmp_path), "--format", "pdf"]) == 0
@@ -110,8 +114,8 @@ def test_a_folder_says_how_its_runs_differ_and_what_they_cost(tmp_path):
     assert r"50\% \$x" in (tmp_path / "summary.tex").read_text()
 
 
-def sized(budget):
-    return within_budgets(variants_of(load(CONFIG, {"budget": budget}).settings))[0].settings
+def sized(budget, **more):
+    return within_budgets(variants_of(load(CONFIG | more, {"budget": budget}).settings))[0].settings
 
 
 @pytest.mark.parametrize("kind", ["memory", pytest.param("operations", marks=pytest.mark.slow)])
@@ -122,6 +126,26 @@ def test_a_budget_gives_the_largest_size_that_fits(kind):
         for n in (size, size + 1)
     )
     assert fits <= 6000 < too_large
+
+
+@pytest.mark.slow
+def test_a_budget_heeds_strides_stages_and_runs_that_have_none():
+    budget = {"memory": 4000, "adjust": "method.window"}
+    method = {"kind": "BPTT", "stride": 4}
+    assert sized(budget, method=method)["method"]["window"] > 4
+    assert sized(budget, method="BPTT", training={"update_every": 4})["method"]["window"] == 4
+    with pytest.raises(ValueError, match=r"even at method\.window = 4"):
+        sized(budget, method=method, training={"stages": [{"batch_size": 64}, {}]})
+    grid = {"grid": {"budget.memory": [1, 2]}, "runs": {"a": {"budget": False}}}
+    assert len(variants_of(load(CONFIG | grid, None).settings)) == 1
+
+
+def test_settings_that_differ_never_look_alike():
+    usual = {"network": {"layers": [], "connections": []}}
+    optimizers = "rmsprop", {"kind": "rmsprop", "eps_in_sqrt": False}, "adam"
+    assert differing_settings([usual | {"optimizer": each} for each in optimizers]) == {
+        "optimizer": ["rmsprop", "rmsprop(eps_in_sqrt=False)", "adam"]
+    }
 
 
 @pytest.mark.parametrize(

@@ -242,7 +242,9 @@ def variants_of(config: dict[str, Json]) -> list[Variant]:
         # What a run sets for itself is not swept by the shared grid.
         fixed = dict(_dotted(run))
         grid = {
-            k: v for k, v in table(config.get("grid", {}), "grid").items() if k not in fixed
+            k: v
+            for k, v in table(config.get("grid", {}), "grid").items()
+            if k not in fixed and run.get(_parts(k)[0]) is not False
         } | own_grid
         for key, values in grid.items():
             check_keys({_parts(key)[0]: None}, SECTIONS, "grid")

@@ -1,19 +1,22 @@
 """`[budget]`: sizes a run, so that it is the largest within some memory or operations."""
 
 import json
+import math
 from bisect import bisect_right
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache
 
 from rtlr._util.checks import check_positive
 from rtlr._util.memory import in_units
 from rtlr._util.settings import as_data
-from rtlr.runner.config.build import ConfigError, call, table
+from rtlr.runner.config.build import ConfigError, at, call, table
 from rtlr.runner.config.optimizer import without_rates
 from rtlr.runner.config.settings import Variant, with_overrides
 from rtlr.runner.data.linear_path import plan_of
-from rtlr.runner.jobs.stage import Stage
+from rtlr.runner.jobs.job import Job
 
-_LARGEST = 2**20
+_LARGEST, _WIDEST_GAP = 2**20, 64
 
 
 @dataclass(frozen=True)
@@ -62,21 +65,36 @@ def _sized(variant: Variant, known: dict[str, dict[str, int]]) -> Variant:
         settings["optimizer"] = "optimizer" in settings and without_rates(settings["optimizer"])
         if (key := json.dumps(as_data(settings))) not in known:
             plan = plan_of(at_size(size))
-            with plan.variant.placing_faults(), plan.precision():
-                own = Stage(plan, [0]).programs.costs
+            with plan.variant.placing_faults(), at(f"run {variant.label!r}"), plan.precision():
+                own = Job(plan, [0]).costs
             known[key] = {"memory": own["state_bytes"], "operations": own["operations"]}
         return known[key]
 
-    def share(size: int) -> float:
+    @cache
+    def allowed(most: int) -> int:
+        """The largest size up to this one that the other settings allow, as a stride may not."""
+        for size in range(most, max(most - _WIDEST_GAP, 0), -1):
+            with suppress(ConfigError):
+                costs(size)
+                return size
+        return 0
+
+    def share(most: int) -> float:
+        if not (size := allowed(most)):
+            return 0 if most <= _WIDEST_GAP else math.inf
         return max(costs(size)[name] / limit for name, limit in budget.limits.items())
 
-    if share(1) > 1:
-        needs = f"{in_units(costs(1)['memory'])} and {in_units(costs(1)['operations'], '')}"
-        problem = f"run {variant.label!r} needs {needs} operations, even at {budget.adjust} = 1"
-        raise ConfigError("budget", problem)
-    high = 2
+    least = next(filter(allowed, (2**k for k in range(_WIDEST_GAP.bit_length()))), 1)
+    needs, high = costs(allowed(least) or 1), least  # If no size is allowed, this says why.
     while share(high) <= 1:
-        if high > _LARGEST or (high >= 64 and share(high) == share(1)):
+        if high > _LARGEST or (high >= 64 * least and share(high) == share(least)):
             raise ConfigError("budget.adjust", f"the costs hardly grow with {budget.adjust}")
         high *= 2
-    return at_size(bisect_right(range(high), 1.0, high // 2, key=share) - 1)
+    if not (size := allowed(bisect_right(range(high), 1.0, max(high // 2, 1), key=share) - 1)):
+        raise ConfigError(
+            "budget",
+            f"run {variant.label!r} needs {in_units(needs['memory'])} and "
+            f"{in_units(needs['operations'], '')} operations, "
+            f"even at {budget.adjust} = {allowed(least)}",
+        )
+    return at_size(size)

@@ -91,6 +91,12 @@ class Job:
         has_errors = any(each.programs.reports_gradient_error for each in self.stages)
         self.metrics = Metrics(plan, self.feed, span, has_errors)
 
+    @property
+    def costs(self) -> dict[str, int]:
+        """The last stage's, with the most memory and operations that any stage needs."""
+        each = [stage.programs.costs for stage in self.stages]
+        return each[-1] | {k: max(own[k] for own in each) for k in ("state_bytes", "operations")}
+
     def rehearse(self) -> int:
         """Traces all that training would do, to meet its errors now.
 
@@ -240,7 +246,7 @@ class Job:
                 step = earlier * plan.train_end + self._last.steps_in(step)
             report = Report(self.metrics, i)
             record = report.record(step, plan.train_end // self._epoch)
-            record["summary"] |= programs.costs
+            record["summary"] |= self.costs
             if plan.training.bad_steps == "skip":
                 record["summary"]["skipped_steps"] = int(state.learning.skipped.max())
             model = model_of(plan, self.feed.scalings[i].scaler, at_index(weights, i), state)

@@ -59,7 +59,7 @@ def steps_at_once(plan: Plan) -> int:
 def programs_of(plan: Plan, spec: Spec, sequences: Shape | None) -> "Programs":
     """Offline, `sequences` is the count and the length of those for training."""
     settings = plan.settings | {"optimizer": without_rates(plan.optimizer_spec), "budget": None}
-    key, shared = json.dumps(as_data([settings, sequences])), _SHARED.get({})
+    key, shared = json.dumps(as_data([settings, sequences, plan.backend])), _SHARED.get({})
     if key not in shared and len(shared) == _MOST_SHARED:
         del shared[next(iter(shared))]
     return shared.setdefault(key, Programs(plan, spec, sequences))

@@ -92,7 +92,8 @@ class Results:
     @property
     def score(self) -> str:
         """The column that tables and pictures show by default."""
-        usual = self.summary.filter(["test_nmse", "test_bits_per_character", "test_bits"])
+        finished = self.summary[self.summary["status"] != "not finished"]
+        usual = finished.filter(["test_nmse", "test_bits_per_character", "test_bits"])
         return next(iter(usual.dropna(axis="columns")), goal_of(self.summary).score)
 
     @property
@@ -104,7 +105,7 @@ class Results:
         return paired_differences(self._chosen)
 
     def agent(self, run: str, seed: int = 0) -> tuple[Agent, AgentState]:
-        """A run's agent and its last state. That imports any modules that the config names."""
+        """A run's agent and its last state. Modules that the config names must be importable."""
         place = Folder(self.folder)
         variants = {each.label: each for each in variants_of(place.manifest()["config"])}
         check_choice("run", run, variants)
@@ -137,8 +138,7 @@ class Results:
         `mean`, `low` and `high` are the main score's mean over the seeds and its 95% interval.
         `lowest` and `highest` are its range, and the columns that name a score are medians.
         """
-        table = scores_of(self._chosen, self.score)
-        return table.join(costs_of(self._chosen)).join(self._differing)
+        return self._scores.join(costs_of(self._chosen)).join(self._differing)
 
     def plot_curves(
         self,
@@ -327,6 +327,10 @@ class Results:
         return swept_keys(self.summary)
 
     @property
+    def _scores(self) -> pd.DataFrame:
+        return scores_of(self._chosen, self.score, self.summary["run"].value_counts())
+
+    @property
     def _differing(self) -> pd.DataFrame:
         ensembles = {run + _MEAN: each for run, each in self.settings.items()}
         return settings_of(self._chosen, ensembles | self.settings)
@@ -337,7 +341,7 @@ class Results:
 
         chosen, differing = self._chosen, self._differing
         lines = [
-            text(scores_of(chosen, self.score), "{:.4g}"),
+            text(self._scores, "{:.4g}"),
             f"The mean {self.score} has its 95% interval from low to high. The other scores are "
             "medians.\n",
             text(differing.join(readable(costs_of(chosen))), "{:.10g}") + "\n",

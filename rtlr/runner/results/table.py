@@ -16,7 +16,8 @@ _DERIVED = "update_every", "parameters"
 _COSTS = {"state_bytes": "memory", "operations": "operations a step"}
 
 
-def scores_of(chosen: pd.DataFrame, score: str) -> pd.DataFrame:
+def scores_of(chosen: pd.DataFrame, score: str, seeds: pd.Series) -> pd.DataFrame:
+    """`seeds` has how many each run will have, once all are finished."""
     runs = chosen.groupby("run", sort=False)
     others = [f"test_{name}" for name in _SCORES if f"test_{name}" in chosen]
     table = runs[list(dict.fromkeys([score, *others]))].median()
@@ -25,8 +26,8 @@ def scores_of(chosen: pd.DataFrame, score: str) -> pd.DataFrame:
     means = np.array([interval_of(own) for _, own in runs[score]])
     for i, name in enumerate(("mean", "low", "high")):
         table.insert(i, name, means[:, i])
-    table = table.dropna(axis="columns", how="all")
-    table.insert(0, "seeds ok", runs["status"].agg(lambda s: f"{(s == 'ok').sum()}/{len(s)}"))
+    table = table.loc[:, table.notna().any() | (table.columns == "mean")]
+    table.insert(0, "seeds ok", [f"{(s == 'ok').sum()}/{seeds[run]}" for run, s in runs["status"]])
     table, beaten = table.assign(seconds=runs["run_seconds"].median()), _beaten(chosen, score)
     return table.assign(**{"loses to": beaten}) if any(beaten.values()) else table
 
