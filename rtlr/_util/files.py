@@ -113,4 +113,4 @@ def write_text(path: Path, text: str) -> None:
 
 def write_figure(path: Path, figure: "Figure") -> None:
     with atomic(path) as file:
-        figure.savefig(file, format=path.suffix[1:])
+        figure.savefig(file, format=path.suffix[1:] or "png")

@@ -1,6 +1,6 @@
 """What an agent does to its observations and rewards before the network sees them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -39,11 +39,11 @@ class Statistics(Struct):
         reward: the last one, as it was learned from. It is 0 until it is known.
     """
 
-    observations: dict[str, Moments]
-    awaited: dict[str, Moments]
-    returns: Moments | None
-    discounted: Array | None
-    reward: Array | None
+    observations: dict[str, Moments] = field(default_factory=dict)
+    awaited: dict[str, Moments] = field(default_factory=dict)
+    returns: Moments | None = None
+    discounted: Array | None = None
+    reward: Array | None = None
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """What an agent keeps, and what it shows."""
 
+from dataclasses import field
+
 import numpy as np
 from jaxtyping import Array, PyTree
 
@@ -46,7 +48,7 @@ class AgentState(Struct):
     key: Array
     clock: Array
     divergence: Array
-    statistics: Statistics
+    statistics: Statistics = field(default_factory=Statistics)
 
     @property
     def steps(self) -> Numbers:

@@ -4,6 +4,7 @@ import csv
 import io
 import zipfile
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 
 from rtlr._util.checks import check_choice
@@ -22,11 +23,12 @@ def text_of(path: Path, sheet: str | None, size_limit: int) -> str:
                 raise ValueError(f"it unpacks to more than the limit of {size_limit:,} bytes")
     try:
         with CalamineWorkbook.from_path(path) as book:
-            filled = [name for name in book.sheet_names if book.get_sheet_by_name(name).height]
+            sheet_of = partial(book.get_sheet_by_name, load_merged_cells=False)
+            filled = [name for name in book.sheet_names if sheet_of(name).height]
             if sheet is None and len(filled) != 1:
                 raise ValueError(f"it has cells in the sheets {filled}. Say which with sheet=")
             check_choice("sheet", sheet or filled[0], book.sheet_names)
-            rows = book.get_sheet_by_name(sheet or filled[0]).to_python(skip_empty_area=False)
+            rows = sheet_of(sheet or filled[0]).to_python(skip_empty_area=False)
     except CalamineError as error:
         raise ValueError(f"it is damaged, locked, or not a workbook ({error})") from None
     first = min((i for row in rows for i, cell in enumerate(row) if cell != ""), default=0)
