@@ -340,11 +340,14 @@ class Results:
             return table.reset_index().to_string(index=False, float_format=number.format)
 
         chosen, differing = self._chosen, self._differing
+        settings = differing.join(readable(costs_of(chosen)))
+        if len(settings.columns) > 2 * len(settings) + 2:
+            settings = settings.T.rename_axis("")
         lines = [
             text(self._scores, "{:.4g}"),
             f"The mean {self.score} has its 95% interval from low to high. The other scores are "
             "medians.\n",
-            text(differing.join(readable(costs_of(chosen))), "{:.10g}") + "\n",
+            text(settings, "{:.10g}") + "\n",
             *filter(None, [verdict(chosen, list(differing))]),
         ]
         for name, value in comparison.guides(self._chosen, self.score).items():
