@@ -64,11 +64,16 @@ def _draw_guides(
 
 
 def _choose_scale(
-    ax: Axes, values: ArrayLike, summary: pd.DataFrame, score: str, axis: str = "y"
+    ax: Axes,
+    values: ArrayLike,
+    summary: pd.DataFrame,
+    score: str,
+    axis: str = "y",
+    may_be_log: bool = True,
 ) -> None:
     values = np.append(np.asarray(values, float), list(guides(summary, score).values()))
     values = values[np.isfinite(values)]
-    if (values > 0).any() and "accuracy" not in score and "return" not in score:
+    if may_be_log and (values > 0).any() and "accuracy" not in score and "return" not in score:
         style.log_if_wide(ax, values[values > 0].min(), values.max(), axis)
     # The interval of a few seeds can be so wide that it would flatten all else.
     own = ax.yaxis if axis == "y" else ax.xaxis
@@ -126,7 +131,7 @@ def plot_curves(
 ) -> Figure:
     """Plots each run's loss against steps or seconds, in the unit of `score`."""
     figure, ax = style.axes(ax, (8.0, 4.2))
-    handles, drawn, starts, look_of = {}, [], [], looks(summary)
+    handles, drawn, means, starts, look_of = {}, [], [], [], looks(summary)
     for run, rows in summary.groupby("run", sort=False):
         own = _downsample(curves[curves["run"] == run], points)
         losses = own.pivot(index="step", columns="seed", values="loss").dropna(how="all")
@@ -136,12 +141,14 @@ def plot_curves(
         ax.fill_between(places, low, high, color=look["color"], alpha=0.18, lw=0)
         (handles[_run_label(run, rows)],) = ax.plot(places, middle, lw=1.5, **look)
         drawn += [*_finite(losses.to_numpy()).ravel()]
+        means += list(middle[np.isfinite(middle)])
         starts += list(middle[:1])
     style.uncover(list(handles.values()))
     handles |= _draw_guides(ax, summary, score)
     # A run on its way to infinity would flatten all the others.
+    is_wide = "return" not in summary and 10 * min(means, default=1) < max(means, default=1)
     ceiling = np.inf if "return" in summary else 100 * np.nanmin([*starts, np.inf])
-    _choose_scale(ax, np.minimum(drawn, ceiling), summary, label if "return" in summary else score)
+    _choose_scale(ax, np.minimum(drawn, ceiling), summary, score, may_be_log=is_wide)
     if x == "step":
         ax.xaxis.set_major_formatter(EngFormatter(sep=""))
     ax.set_xlim(left=0)
