@@ -105,7 +105,7 @@ def _centre_and_scale(box: "gymnasium.spaces.Box") -> tuple[np.ndarray, np.ndarr
     Draws from -1 to 1 span a range with two bounds, unless it suits them as they are. A range with
     one bound, and without 0, has its centre 1 from that bound.
     """
-    is_whole = box.dtype.kind != "f"
+    is_whole = box.low.dtype.kind != "f"
     has_low = box.bounded_below & (box.low.astype(float) > -_UNBOUNDED)
     has_high = box.bounded_above & (box.high.astype(float) < _UNBOUNDED)
     # Rounding gives each whole number as much of the range as any other.

@@ -22,9 +22,10 @@ from rtlr.plots import breakdown, comparison, predictions, residuals, style
 from rtlr.runner.config.settings import variants_of
 from rtlr.runner.plan.agent_plan import AgentPlan
 from rtlr.runner.results.choice import best_in, chosen_in, goal_of, swept_keys
-from rtlr.runner.results.differences import paired_differences, verdict
+from rtlr.runner.results.differences import paired_differences
 from rtlr.runner.results.folder import ENSEMBLE, Folder
-from rtlr.runner.results.table import costs_of, for_a_paper, readable, scores_of, settings_of
+from rtlr.runner.results.printed import comparison_of, notes_on
+from rtlr.runner.results.table import costs_of, for_a_paper, scores_of, settings_of
 from rtlr.storage.archive import Damaged
 from rtlr.storage.checkpoints import load_state
 from rtlr.tables.markup import as_latex, as_markdown
@@ -336,36 +337,8 @@ class Results:
         return settings_of(self._chosen, ensembles | self.settings)
 
     def __repr__(self) -> str:
-        def text(table: pd.DataFrame, number: str) -> str:
-            return table.reset_index().to_string(index=False, float_format=number.format)
-
-        chosen, differing = self._chosen, self._differing
-        settings = differing.join(readable(costs_of(chosen)))
-        if len(settings.columns) > 2 * len(settings) + 2:
-            settings = settings.T.rename_axis("")
-        lines = [
-            text(self._scores, "{:.4g}"),
-            f"The mean {self.score} has its 95% interval from low to high. The other scores are "
-            "medians.\n",
-            text(settings, "{:.10g}") + "\n",
-            *filter(None, [verdict(chosen, list(differing))]),
-        ]
-        for name, value in comparison.guides(self._chosen, self.score).items():
-            lines.append(f"{name.capitalize()}: {self.score} {value:.4g}")
-        if best := best_in(self.summary):
-            lines.append("Lowest validation loss, in models/best.npz: {}, seed {}".format(*best))
-            files = self.test_files
-            own = (
-                files[(files["run"] == best[0]) & (files["seed"] == best[1])]
-                if len(files)
-                else files
-            )
-            for row in own.to_dict("records"):
-                score = "test_rmse" if np.isfinite(row["test_rmse"]) else "test_loss"
-                lines.append(f"  on {row['file']}: {score} {row[score]:.4g}")
-        for row in self.summary[self.summary["status"] != "ok"].head(10).itertuples():
-            lines.append(f"{row.run}, seed {row.seed}: {row.status}")
-        return "\n".join(lines)
+        lines = comparison_of(self._chosen, self._scores, self._differing, self.score)
+        return "\n".join([*lines, *notes_on(self.summary, self.test_files)])
 
 
 def model_path(results: Results, run: str, seed: int) -> Path:
