@@ -2,10 +2,11 @@
 
 import tomllib
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
-from scipy.signal import lfilter
+from scipy.signal import butter, cheby1, cheby2, lfilter
 
 import rtlr
 from rtlr.cli import main
@@ -80,6 +81,48 @@ def test_windows_overlap_so_that_each_target_counts_once():
 def test_a_linear_start_simulates_a_linear_plant_before_any_training(network):
     summary = run(config(network, linear_start=True)).summary
     assert summary["test_nmse"][0] < 1e-6 and summary["linear_nmse"][0] < 1e-6
+
+
+def test_a_frozen_connection_keeps_its_linear_fit_unless_it_has_an_init():
+    fitted = {"source": "y", "target": "y", "delays": [1, 2], "frozen": True}
+    given = {"source": "x", "target": "y", "delays": [1, 2], "frozen": True, "init": "zeros"}
+    adam = {"kind": "adam", "learning_rate": 0.1}
+    network = ARX | {"connections": [ARX["connections"][0], fitted]}
+    weights = run(config(network, adam, linear_start=True)).best().params.weights
+    assert_close(weights["y", "y"].ravel(), np.array([1.8, -0.98]), 1e-4)
+    network = ARX | {"connections": [given, fitted]}
+    weights = run(config(network, adam, linear_start=True), "given").best().params.weights
+    assert not weights["x", "y"].any()
+
+
+@pytest.mark.slow
+def test_the_draft_for_a_long_record_keeps_its_linear_loop_stable():
+    """Between two filters, tanh units can hide an unstable pole until a larger input comes."""
+    u = lfilter(*butter(6, 0.4), np.random.default_rng(0).normal(size=10_000))
+    inner = lfilter(*cheby1(3, 0.5, 0.17), u)
+    y = lfilter(*cheby2(3, 40, 0.2), np.minimum(inner, 0.3))
+    pd.DataFrame({"u": u, "y": y}).to_csv("plant.csv", index=False)
+    assert main(["new", "plant.csv", "--simulate", "--inputs", "u", "--targets", "y"]) == 0
+    with open("plant.toml", "rb") as file:
+        settings = tomllib.load(file)
+    del settings["runs"]["output-feedback"]
+    for stage in settings["training"]["stages"]:
+        stage["epochs"] = 10
+    results = run(settings)
+    with jax.enable_x64(True):
+        w = {pair: np.asarray(each) for pair, each in results.best().params.weights.items()}
+    loop = w["state", "state"] + w["state", "y"] @ w["y", "state"]
+    assert abs(np.linalg.eigvals(loop)).max() < 1
+    assert results.summary["test_nmse"][0] < results.summary["linear_nmse"][0] / 10
+
+
+def test_a_simulation_that_overflows_is_scored_without_a_warning():
+    record("plant.csv", 12_000)
+    growing = {"source": "y", "target": "y", "init": {"kind": "constant", "value": 1.2}}
+    network = ARX | {"connections": [ARX["connections"][0], growing]}
+    results = run(config(network, sequence_length=30))
+    assert np.isposinf(results.curves["validation_loss"].dropna()).all()
+    assert not np.isfinite(results.summary["validation_loss"][0])
 
 
 @pytest.mark.slow

@@ -51,9 +51,7 @@ layers.h = {{ kind = "Dense", size = {units}, activation = "tanh" }}
 layers.y = "Dense"
 connections = [
     {{ source = "x", target = "state", delays = [1] }},
-    ["state", "state"],
-    ["y", "state"],
-    ["state", "y"],
+{loop}
     ["x", "y"],
     ["x", "h"],
     ["state", "h"],
@@ -61,6 +59,15 @@ connections = [
     {{ source = "h", target = "y", init = "zeros" }},
 ]
 """
+_FREE_LOOP = """\
+    ["state", "state"],
+    ["y", "state"],
+    ["state", "y"],"""
+_FROZEN_LOOP = """\
+    # The linear loop keeps its fit. Trained on a few windows at a time, it turns unstable.
+    { source = "state", target = "state", frozen = true },
+    { source = "y", target = "state", frozen = true },
+    { source = "state", target = "y", frozen = true },"""
 _FORCED = """
 [[training.stages]]  # Predicts one step ahead, which is stable wherever the weights are.
 teacher_forcing = true
@@ -100,6 +107,7 @@ def simulation_config(data: str, rows: int, outputs: int) -> str:
         decay=decay,
         window=_WINDOW,
         stages=stages,
+        loop=_FREE_LOOP if is_short else _FROZEN_LOOP,
         units=4 if is_short else 8,
         states=(2 if is_short else 6) + outputs,
     )

@@ -60,7 +60,7 @@ def _fit_layer(
         link
         for (source, target), link in graph.links.items()
         if target == name and source in known and link.connection.kind == "full"
-        if link.trainable and link.connection.mask is None
+        if link.connection.mask is None and (link.trainable or link.connection.init is None)
     ]
     if not links:
         raise ValueError(f"expected a plain connection into {name!r} from an input or the state")

@@ -88,6 +88,7 @@ class Metrics:
         if (errors := output.diagnostics.get(GRADIENT_ERROR)) is not None:
             self.add_gradient_errors(position, np.repeat(errors, streams, axis=1))
 
+    @np.errstate(over="ignore")  # An unstable simulation scores infinity.
     def add_validation(self, position: int, results: list[tuple[Window, Outputs]]) -> None:
         """Scores one pass over the validation part, with the weights of that time."""
         curve, loss = self.arrays["validation_curve"], 0
@@ -117,6 +118,7 @@ class Metrics:
         np.add.at(sums.swapaxes(0, 1), bins, terms.swapaxes(0, 1))
         return bins
 
+    @np.errstate(over="ignore")
     def add_predictions(self, window: Window, outputs: Outputs) -> dict[str, np.ndarray]:
         """Scores the held-out steps among these. Gives each step's count and error, by head."""
         plan, steps, curves = self.plan, np.arange(window.start, window.stop), {}
