@@ -106,13 +106,17 @@ def test_the_draft_for_a_long_record_keeps_its_linear_loop_stable():
     with open("plant.toml", "rb") as file:
         settings = tomllib.load(file)
     del settings["runs"]["output-feedback"]
-    for stage in settings["training"]["stages"]:
-        stage["epochs"] = 10
-    results = run(settings)
-    with jax.enable_x64(True):
-        w = {pair: np.asarray(each) for pair, each in results.best().params.weights.items()}
-    loop = w["state", "state"] + w["state", "y"] @ w["y", "state"]
-    assert abs(np.linalg.eigvals(loop)).max() < 1
+    del settings["training"]["stages"]
+
+    def loop_of(results):
+        with jax.enable_x64(True):
+            w = {pair: np.asarray(each) for pair, each in results.best().params.weights.items()}
+        return w["state", "state"] + w["state", "y"] @ w["y", "state"]
+
+    start = loop_of(run(settings | {"optimizer": STILL}, "start"))
+    results = run(settings, **{"training.epochs": 30})
+    assert_close(loop_of(results), start, 1e-12)
+    assert abs(np.linalg.eigvals(start)).max() < 1
     assert results.summary["test_nmse"][0] < results.summary["linear_nmse"][0] / 10
 
 
