@@ -131,7 +131,7 @@ def plot_curves(
 ) -> Figure:
     """Plots each run's loss against steps or seconds, in the unit of `score`."""
     figure, ax = style.axes(ax, (8.0, 4.2))
-    handles, drawn, means, starts, look_of = {}, [], [], [], looks(summary)
+    handles, drawn, middles, look_of = {}, [], [], looks(summary)
     for run, rows in summary.groupby("run", sort=False):
         own = _downsample(curves[curves["run"] == run], points)
         losses = own.pivot(index="step", columns="seed", values="loss").dropna(how="all")
@@ -141,12 +141,15 @@ def plot_curves(
         ax.fill_between(places, low, high, color=look["color"], alpha=0.18, lw=0)
         (handles[_run_label(run, rows)],) = ax.plot(places, middle, lw=1.5, **look)
         drawn += [*_finite(losses.to_numpy()).ravel()]
-        means += list(middle[np.isfinite(middle)])
-        starts += list(middle[:1])
+        middles.append(middle)
     style.uncover(list(handles.values()))
     handles |= _draw_guides(ax, summary, score)
+    means = [mean for middle in middles for mean in middle if np.isfinite(mean)]
+    is_wide = "return" not in summary and style.is_wide(
+        min(means, default=1), max(means, default=1)
+    )
     # A run on its way to infinity would flatten all the others.
-    is_wide = "return" not in summary and 10 * min(means, default=1) < max(means, default=1)
+    starts = [middle[0] for middle in middles if len(middle)]
     ceiling = np.inf if "return" in summary else 100 * np.nanmin([*starts, np.inf])
     _choose_scale(ax, np.minimum(drawn, ceiling), summary, score, may_be_log=is_wide)
     if x == "step":

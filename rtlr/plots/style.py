@@ -148,9 +148,13 @@ class _PlainNumbers(LogFormatter):
         return f"{x:g}"
 
 
+def is_wide(low: float, high: float) -> bool:
+    return 10 * low < high
+
+
 def log_if_wide(ax: Axes, low: float, high: float, axis: str = "y") -> None:
     """Switches to a log scale if the values are positive and span more than a factor of 10."""
-    if not 0 < 10 * low < high:
+    if not (low > 0 and is_wide(low, high)):
         return
     ax.set(**{f"{axis}scale": "log"})
     if high < 1000 * low:

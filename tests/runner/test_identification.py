@@ -2,7 +2,6 @@
 
 import tomllib
 
-import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -109,8 +108,7 @@ def test_the_draft_for_a_long_record_keeps_its_linear_loop_stable():
     del settings["training"]["stages"]
 
     def loop_of(results):
-        with jax.enable_x64(True):
-            w = {pair: np.asarray(each) for pair, each in results.best().params.weights.items()}
+        w = {pair: np.asarray(each) for pair, each in results.best().params.weights.items()}
         return w["state", "state"] + w["state", "y"] @ w["y", "state"]
 
     start = loop_of(run(settings | {"optimizer": STILL}, "start"))
